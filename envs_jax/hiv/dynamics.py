@@ -1,0 +1,99 @@
+"""The infection model of Adams et al. (2004) and its integrator.
+
+The six concentrations travel as a tuple of scalars, which a CPU keeps in registers.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from envs_jax.hiv.patients import Patient
+
+Scalars = tuple[jax.Array, ...]
+
+# The fifth-order method of Dormand and Prince (1980). Each row weighs the slopes found so far.
+_TABLEAU = (
+    (1 / 5,),
+    (3 / 40, 9 / 40),
+    (44 / 45, -56 / 15, 32 / 9),
+    (19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729),
+    (9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656),
+    (35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84),
+)
+# The method is stable while substep * decay rate < 3.3. The margin covers the rate's growth in a substep.
+_STABILITY_LIMIT = 2.5
+# Per day. It covers the couplings that `_fastest_rate` leaves out, and keeps calm stretches accurate.
+_RATE_MARGIN = 5.0
+# In days, a tenth of what any group needs. It makes the loop end whatever the coefficients are.
+_SHORTEST_SUBSTEP = 1e-3
+
+
+def _slopes(y: Sequence[jax.Array], drugs: Scalars, p: Patient) -> Scalars:
+    """Time derivatives of `y = (T1, T2, T1*, T2*, V, E)` under drug efficacies `(e1, e2)`."""
+    t1, t2, infected1, infected2, virus, effectors = y
+    e1, e2 = drugs
+    infections1 = (1 - e1) * p.k1 * virus * t1
+    infections2 = (1 - p.f * e1) * p.k2 * virus * t2
+    infected = infected1 + infected2
+    response = p.b_e * infected / (infected + p.k_b) - p.d_e * infected / (infected + p.k_d)
+    return (
+        p.lambda1 - p.d1 * t1 - infections1,
+        p.lambda2 - p.d2 * t2 - infections2,
+        infections1 - (p.delta + p.m1 * effectors) * infected1,
+        infections2 - (p.delta + p.m2 * effectors) * infected2,
+        (1 - e2) * p.n_t * p.delta * infected - p.c * virus - (p.rho1 * infections1 + p.rho2 * infections2),
+        p.lambda_e + (response - p.delta_e) * effectors,
+    )
+
+
+def _fastest_rate(y: Scalars, drugs: Scalars, p: Patient) -> jax.Array:
+    """Estimate from above the fastest decay rate per day, by summing the Jacobian's large diagonal terms.
+
+    The stiffness comes from the infection of type 2 cells, whose rate passes 100 while the virus peaks.
+    """
+    *_, virus, effectors = y
+    infection = (1 - p.f * drugs[0]) * p.k2 * virus
+    return p.c + _RATE_MARGIN + infection + jnp.maximum(p.m1, p.m2) * effectors
+
+
+def _substep(y: Scalars, days: jax.Array, drugs: Scalars, p: Patient) -> Scalars:
+    """One Runge-Kutta step."""
+    slopes, stage = [], y
+    for weights in _TABLEAU:
+        slopes.append(_slopes(stage, drugs, p))
+        stage = tuple(
+            start + days * sum(w * slope[i] for w, slope in zip(weights, slopes, strict=True) if w)
+            for i, start in enumerate(y)
+        )
+    return stage
+
+
+@jax.jit
+def _integrate(y: jax.Array, days: jax.Array, drugs: Scalars, p: Patient) -> jax.Array:
+    def advance(carry: tuple[jax.Array, Scalars]) -> tuple[jax.Array, Scalars]:
+        left, y = carry
+        longest = jnp.maximum(_STABILITY_LIMIT / _fastest_rate(y, drugs, p), _SHORTEST_SUBSTEP)
+        still_left = jnp.maximum(left - longest, 0)
+        # Stepping by the rounded difference makes the substeps add up to `days` exactly.
+        return still_left, _substep(y, left - still_left, drugs, p)
+
+    _, end = jax.lax.while_loop(lambda carry: carry[0] > 0, advance, (days, tuple(y)))
+    return jnp.stack(end)
+
+
+def _integrate_in_one_kernel(y: jax.Array, days: jax.Array, drugs: Scalars, p: Patient) -> jax.Array:
+    """Mark the loop for compilation as one CPU kernel; XLA would otherwise launch dozens per substep."""
+    return set_xla_metadata(_integrate(y, days, drugs, p), xla_cpu_small_call=True, inlineable=False)
+
+
+def integrate(y: jax.Array, days: float, drugs: jax.Array, patient: Patient) -> jax.Array:
+    """Advance the concentrations `y: float[6]` by `days` under constant drug efficacies `drugs: float[2]`.
+
+    Each substep is as long as stability allows at the current state, so only peaks of the virus are costly.
+    """
+    days_, drugs_, patient = jax.tree.map(lambda x: jnp.asarray(x, y.dtype), (days, tuple(drugs), patient))
+    return jax.lax.platform_dependent(
+        y, days_, drugs_, patient, cpu=_integrate_in_one_kernel, default=_integrate
+    )
