@@ -51,7 +51,9 @@ class Education(environment.Environment[EducationState, EducationParams]):
         # Keep only the skills on offer, so that an action indexes the weights directly.
         ids = np.array(SKILL_IDS)
         self._student = student._replace(
-            embedding=student.embedding[ids], readout=student.readout[ids], readout_bias=student.readout_bias[ids]
+            embedding=student.embedding[ids],
+            readout=student.readout[ids],
+            readout_bias=student.readout_bias[ids],
         )
 
     @property

@@ -152,7 +152,9 @@ def train(
     """
     held_out = int(_VALIDATION_SHARE * len(histories))
     if held_out == 0:
-        raise ValueError(f"Training needs at least {1 / _VALIDATION_SHARE:.0f} students, not {len(histories)}.")
+        raise ValueError(
+            f"Training needs at least {1 / _VALIDATION_SHARE:.0f} students, not {len(histories)}."
+        )
     rng = np.random.default_rng(seed)
     shuffled = [histories[index] for index in rng.permutation(len(histories))]
     validation, training = shuffled[:held_out], shuffled[held_out:]
