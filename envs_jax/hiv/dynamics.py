@@ -37,7 +37,9 @@ def _slopes(y: Sequence[jax.Array], drugs: Scalars, p: Patient) -> Scalars:
     infections1 = (1 - e1) * p.k1 * virus * t1
     infections2 = (1 - p.f * e1) * p.k2 * virus * t2
     infected = infected1 + infected2
-    response = p.b_e * infected / (infected + p.k_b) - p.d_e * infected / (infected + p.k_d)
+    # A Runge-Kutta stage can overshoot below zero, where the response has poles.
+    stimulus = jnp.maximum(infected, 0)
+    response = p.b_e * stimulus / (stimulus + p.k_b) - p.d_e * stimulus / (stimulus + p.k_d)
     return (
         p.lambda1 - p.d1 * t1 - infections1,
         p.lambda2 - p.d2 * t2 - infections2,
@@ -53,8 +55,11 @@ def _fastest_rate(y: Scalars, drugs: Scalars, p: Patient) -> jax.Array:
 
     The stiffness comes from the infection of type 2 cells, whose rate passes 100 while the virus peaks.
     """
-    *_, virus, effectors = y
-    infection = (1 - p.f * drugs[0]) * p.k2 * virus
+    _, _, infected1, infected2, virus, effectors = y
+    e1, e2 = drugs
+    # Within one substep the virus can climb to the level that the infected cells sustain.
+    sustained = (1 - e2) * p.n_t * p.delta / p.c * (infected1 + infected2)
+    infection = (1 - p.f * e1) * p.k2 * jnp.maximum(virus, sustained)
     return p.c + _RATE_MARGIN + infection + jnp.maximum(p.m1, p.m2) * effectors
 
 
@@ -83,8 +88,12 @@ def _integrate(y: jax.Array, days: jax.Array, drugs: Scalars, p: Patient) -> jax
     return jnp.stack(end)
 
 
-def _integrate_in_one_kernel(y: jax.Array, days: jax.Array, drugs: Scalars, p: Patient) -> jax.Array:
-    """Mark the loop for compilation as one CPU kernel; XLA would otherwise launch dozens per substep."""
+@jax.custom_batching.sequential_vmap
+def _integrate_on_cpu(y: jax.Array, days: jax.Array, drugs: Scalars, p: Patient) -> jax.Array:
+    """Mark the loop for compilation as one kernel; XLA would otherwise launch dozens per substep.
+
+    A batch runs one patient at a time, since in lockstep all would pay for the substeps of the stiffest.
+    """
     return set_xla_metadata(_integrate(y, days, drugs, p), xla_cpu_small_call=True, inlineable=False)
 
 
@@ -94,6 +103,4 @@ def integrate(y: jax.Array, days: float, drugs: jax.Array, patient: Patient) -> 
     Each substep is as long as stability allows at the current state, so only peaks of the virus are costly.
     """
     days_, drugs_, patient = jax.tree.map(lambda x: jnp.asarray(x, y.dtype), (days, tuple(drugs), patient))
-    return jax.lax.platform_dependent(
-        y, days_, drugs_, patient, cpu=_integrate_in_one_kernel, default=_integrate
-    )
+    return jax.lax.platform_dependent(y, days_, drugs_, patient, cpu=_integrate_on_cpu, default=_integrate)
