@@ -1,6 +1,6 @@
+import itertools
 import json
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import jax
@@ -11,6 +11,7 @@ from scipy.integrate import ode
 
 import envs_jax
 from envs_jax import _weights, hiv
+from envs_jax.hiv.policies import network_values
 
 ROOT = Path(__file__).parents[2]
 GROUPS = (None, 0, 1, 2, 3, 4, 5)
@@ -20,7 +21,7 @@ KEY = jax.random.key(0)
 ENV = hiv.HIV()
 
 
-def reference_episode(p, actions):
+def reference_episode(p, actions, start=START):
     """Concentrations after each action, by SciPy's implicit BDF solver in float64."""
 
     def slopes(_, y, e1, e2):
@@ -38,7 +39,7 @@ def reference_episode(p, actions):
     solver = ode(slopes).set_integrator(
         "vode", method="bdf", with_jacobian=True, rtol=1e-10, atol=1e-14, nsteps=100_000
     )
-    states = [np.array(START, float)]
+    states = [np.array(start, float)]
     for action in actions:
         solver.set_initial_value(states[-1]).set_f_params(*DRUGS[action])
         states.append(solver.integrate(5.0).copy())
@@ -77,6 +78,16 @@ def test_episodes_match_an_implicit_solver(group, kind):
         assert episode["obs"].dtype == np.float32
         expected = np.log10(reference_episode(params.patient, episode["action"].tolist()))
         np.testing.assert_allclose(episode["obs"], expected, rtol=0, atol=1e-3)
+
+
+def test_a_noisy_policy_matches_step_by_step():
+    """Such episodes amplify any rounding, so the solver restarts from our state at every step."""
+    _, params = hiv.make()
+    episode = jax.device_get(play(params, np.random.default_rng(0).choice(2, 200, p=[0.9, 0.1]), 0))
+    obs = episode["obs"].astype(float)
+    for before, action, after in zip(obs[:-1], episode["action"][1:], obs[1:], strict=True):
+        (expected,) = np.log10(reference_episode(params.patient, [action], start=10**before))
+        np.testing.assert_allclose(after, expected, rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize(
@@ -171,13 +182,26 @@ def test_the_second_best_action_beats_chance(policy, group):
     assert best > best_two > uniform + 100
 
 
-def test_the_training_script_writes_weights_like_the_shipped_ones(tmp_path):
-    out = tmp_path / "policies.npz"
-    script = ROOT / "scripts/train_hiv_policies.py"
-    command = [sys.executable, script, "--rounds", "1", "--episodes", "2", "--out", out]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "| group 4, best two |" in printed
-    with np.load(out) as written:
-        for name, shipped in _weights.load("hiv_policies").items():
-            assert written[name].shape == shipped.shape
-            assert np.isfinite(written[name]).all()
+@pytest.fixture(scope="module")
+def script():
+    return runpy.run_path(str(ROOT / "scripts/train_hiv_policies.py"))
+
+
+def test_exported_weights_score_like_the_trained_network(script):
+    rng = np.random.default_rng(0)
+    sizes = itertools.pairwise(script["RANKER_SIZES"])
+    ranker = [(rng.normal(size=size) / 4, rng.normal(size=size[1])) for size in sizes]
+    weights, obs = script["export"](ranker), np.log10(START)
+    np.testing.assert_allclose(
+        jax.jit(network_values)(weights, obs), jax.jit(script["forward"])(ranker, obs), atol=1e-4
+    )
+    assert {name: (3, *array.shape) for name, array in weights.items()} == {
+        name: array.shape for name, array in _weights.load("hiv_policies").items()
+    }
+
+
+def test_the_training_loss_orders_every_action(script):
+    flat = script["Networks"](*([(np.zeros((6, n)), np.zeros(n))] for n in (1, 4)))
+    gradient = jax.jit(jax.grad(script["loss"]))(flat, np.ones((1, 6)), np.array([[2.0, -1.0, 3.0, 0.0]]))
+    assert np.argsort(gradient.ranker[0][1]).tolist() == [2, 0, 3, 1]
+    assert gradient.value[0][1] < 0
