@@ -1,0 +1,136 @@
+"""Where the craft meets the ground, by separating axes. Points are relative to the craft's pivot."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from envs_jax.lander import world
+from envs_jax.lander.vector import Scalar, Vec, clamp, select, stack, take
+
+FAR = 1e3
+# A foot is within 1.14 of the pivot, and no slope exceeds 1.1: (1.14 + TOUCH_GAP) * hypot(1, 1.1), rounded up.
+_REACH = 1.75
+_ALL_EDGES = (1 << world.NUM_EDGES) - 1
+
+
+class Edge(NamedTuple):
+    """A stretch of ground, left to right. `bit` is 1 << its index, or 0 beyond the ends of the terrain."""
+
+    start: Vec
+    end: Vec
+    tangent: Vec
+    bit: Scalar
+
+
+class Proximity(NamedTuple):
+    """A point of a leg, its distance from an edge, and the direction in which that edge would push it."""
+
+    point: Vec
+    normal: Vec
+    gap: Scalar
+    bit: Scalar
+
+
+def edges_near(terrain: jax.Array, pivot: Vec, centre: Vec) -> Edge:
+    """Return the two edges that meet nearest a body's centre, stacked. No body can reach a third.
+
+    terrain: float[11], the heights of the vertices.
+    """
+    index = clamp(jnp.round((pivot.x + centre.x + world.WIDTH / 2) / world.EDGE_WIDTH), 0, world.NUM_EDGES)
+    x = index * world.EDGE_WIDTH - world.WIDTH / 2 - pivot.x
+    index = index.astype(jnp.int32)
+    left, middle, right = (
+        Vec(x + i * world.EDGE_WIDTH, terrain[clamp(index + i, 0, world.NUM_EDGES)] - pivot.y)
+        for i in (-1, 0, 1)
+    )
+
+    def edge(start: Vec, end: Vec, bit: Scalar) -> Edge:
+        rise = end.y - start.y
+        length = jnp.sqrt(world.EDGE_WIDTH**2 + rise * rise)
+        return Edge(start, end, Vec(world.EDGE_WIDTH / length, rise / length), bit & _ALL_EDGES)
+
+    return stack(edge(left, middle, (1 << index) >> 1), edge(middle, right, 1 << index))
+
+
+def within_reach(terrain: jax.Array, pivot: Vec) -> Scalar:
+    """Return false only if no part of the craft can be touching the ground."""
+
+    def height(x: Scalar) -> Scalar:
+        place = clamp((x + world.WIDTH / 2) / world.EDGE_WIDTH, 0, world.NUM_EDGES)
+        index = jnp.minimum(place.astype(jnp.int32), world.NUM_EDGES - 1)
+        return terrain[index] + (terrain[index + 1] - terrain[index]) * (place - index)
+
+    return pivot.y - height(pivot.x) < _REACH
+
+
+def hull_gap(edges: Edge, rotation: Vec) -> Scalar:
+    """Return the hull's distance from the ground along the axis that separates them best."""
+    outline = world.HULL_OUTLINE
+
+    def gap_to(edge: Edge) -> Scalar:
+        start, end = edge.start.unrotate(rotation), edge.end.unrotate(rotation)
+        up = edge.tangent.perp().unrotate(rotation)
+        gap = functools.reduce(jnp.minimum, [up.dot(corner) for corner in outline]) - up.dot(start)
+        for corner, following in zip(outline, outline[1:] + outline[:1], strict=True):
+            face = corner - following
+            out = face.perp() * (1 / math.hypot(face.x, face.y))
+            gap = jnp.maximum(gap, jnp.minimum(out.dot(start), out.dot(end)) - out.dot(corner))
+        return jnp.where(edge.bit > 0, gap, FAR)
+
+    return jax.lax.map(gap_to, edges).min()
+
+
+def leg_proximities(edges: Edge, centre: Vec, rotation: Vec) -> Proximity:
+    """Return the two points that can bear a leg: one per edge if it touches both, else the nearer edge's."""
+    both = jax.lax.map(lambda edge: _box_against_edge(edge, centre, rotation), edges)
+    pairs = take(both, 0), take(both, 1)
+    left, right = (select(a.gap <= b.gap, a, b) for a, b in pairs)
+    wedged = jnp.maximum(left.gap, right.gap) <= world.TOUCH_GAP
+    return stack(*select(wedged, (left, right), select(left.gap <= right.gap, *pairs)))
+
+
+def _box_against_edge(edge: Edge, centre: Vec, rotation: Vec) -> tuple[Proximity, Proximity]:
+    """Clip one shape's nearest side to the width of the other's, and return its two ends."""
+    half = world.LEG_HALF_SIZE
+    start, end = (edge.start - centre).unrotate(rotation), (edge.end - centre).unrotate(rotation)
+    tangent = edge.tangent.unrotate(rotation)
+    up = tangent.perp()
+
+    # The box's side that faces the edge.
+    lowest = Vec(jnp.where(up.x > 0, -half.x, half.x), jnp.where(up.y > 0, -half.y, half.y))
+    neighbour = select(abs(up.y) > abs(up.x), Vec(-lowest.x, lowest.y), Vec(lowest.x, -lowest.y))
+    edge_gap = up.dot(lowest - start)
+
+    # The box's face that the edge is furthest outside of.
+    low = Vec(jnp.minimum(start.x, end.x), jnp.minimum(start.y, end.y))
+    high = Vec(jnp.maximum(start.x, end.x), jnp.maximum(start.y, end.y))
+    outside = Vec(jnp.maximum(low.x, -high.x), jnp.maximum(low.y, -high.y)) - half
+    sideways = outside.x > outside.y
+    inward = select(
+        sideways,
+        Vec(jnp.where(low.x > -high.x, -1.0, 1.0), 0.0),
+        Vec(0.0, jnp.where(low.y > -high.y, -1.0, 1.0)),
+    )
+    depth, reach = select(sideways, (half.x, half.y), (half.y, half.x))
+
+    # Box2D's bias toward the edge's normal. The other case is what trips a foot sliding over a vertex.
+    on_face = jnp.maximum(outside.x, outside.y) > 0.98 * edge_gap + 0.001
+    normal, first, second = select(on_face, (inward, start, end), (up, lowest, neighbour))
+    across = Vec(normal.y, -normal.x)
+    left, right = select(on_face, (-reach, reach), (tangent.dot(start), tangent.dot(end)))
+    # Ordered along the ground, so that a point keeps its slot and its impulse while the leg rocks.
+    first, second = select(across.dot(first) <= across.dot(second), (first, second), (second, first))
+    a, b = across.dot(first), across.dot(second)
+    overlap = (a <= right) & (b >= left) & (edge.bit > 0)
+
+    def clipped(along: Scalar) -> Proximity:
+        point = first + (second - first) * ((clamp(along, left, right) - a) / jnp.maximum(b - a, 1e-6))
+        gap = jnp.where(on_face, -depth - normal.dot(point), normal.dot(point - start))
+        return Proximity(
+            centre + point.rotate(rotation), normal.rotate(rotation), jnp.where(overlap, gap, FAR), edge.bit
+        )
+
+    return clipped(a), clipped(b)

@@ -1,0 +1,278 @@
+"""One time step of the craft, in Box2D's order: solve velocities, move, correct positions, test for rest."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from envs_jax.lander import collision, world
+from envs_jax.lander.linkage import Joint, Linkage, Motion, Row, mass_average, opening
+from envs_jax.lander.vector import Scalar, Vec, rotation, select, take
+
+_LEGS = range(2)
+_FLIGHT_SWEEPS = 3
+_MAX_SWEEPS = 12
+_TOLERANCE = 3e-4  # On the sum of one sweep's changes to the contact impulses.
+_UNBOUNDED = 1e6
+
+# Box2D's 180 sweeps leave a motor short of its speed, in proportion to the change in its impulse: by 0.4%
+# in flight, and by so much under the hull's weight that the leg acts as a spring. With w the joint's rate per
+# unit impulse (18 in flight, 0.5 on the ground), the ratio is w / (exp(180 w leg_inertia) - 1).
+_SOFTNESS_IN_FLIGHT = 0.06
+_SOFTNESS_ON_GROUND = 2.85
+
+# Box2D takes 0.2 of a contact's overlap out of the leg alone, and the pivot then undoes about a third of it.
+_EASING = 0.14
+
+
+class Contacts(NamedTuple):
+    """Points of the legs, relative to the pivot, and the ground's last impulses on them.
+
+    Every leaf has shape [4]: two slots for the right leg, then two for the left.
+    """
+
+    bit: jax.Array  # Of the edge touched, or 0 for an empty slot.
+    point: Vec
+    normal: Vec
+    support: jax.Array
+    friction: jax.Array
+
+
+class Craft(NamedTuple):
+    """Tuples of three scalars are for the hull, the right leg and the left leg; of two, for the legs."""
+
+    pivot: Vec
+    angles: tuple[Scalar, ...]
+    velocities: tuple[Vec, ...]
+    spins: tuple[Scalar, ...]
+    torques: tuple[Scalar, ...]  # The joints' last impulses, motor and limit together.
+    contacts: Contacts  # Found at the end of one step, for use in the next.
+    edges: tuple[Scalar, ...]  # The bits of the edges touched during the last step.
+    grounded: tuple[Scalar, ...]  # As observed.
+    hull_touching: Scalar
+    crashed: Scalar
+    rest_time: Scalar
+
+    @property
+    def asleep(self) -> Scalar:
+        return self.rest_time >= world.SLEEP_TIME
+
+
+def airborne(
+    *,
+    pivot: Vec,
+    angles: tuple[Scalar, ...],
+    velocities: tuple[Vec, ...],
+    spins: tuple[Scalar, ...],
+    torques: tuple[Scalar, ...],
+) -> Craft:
+    """Return a craft that touches nothing."""
+    pivot, angles, velocities, spins, torques = jax.tree.map(
+        jnp.float32, (pivot, angles, velocities, spins, torques)
+    )
+    no_edge, no = jnp.int32(0), jnp.bool_(False)
+    return Craft(
+        pivot,
+        angles,
+        velocities,
+        spins,
+        torques,
+        _no_contacts(),
+        edges=(no_edge, no_edge),
+        grounded=(no, no),
+        hull_touching=no,
+        crashed=no,
+        rest_time=jnp.float32(0),
+    )
+
+
+def advance(craft: Craft, terrain: jax.Array, *, thrust: Vec, nozzle: Vec, gravity: Scalar) -> Craft:
+    """Apply the impulse `thrust` to the hull at `nozzle`, relative to the pivot, and let one step pass."""
+    linkage = Linkage.posed([rotation(angle) for angle in craft.angles])
+    velocity = linkage.project(craft.velocities, craft.spins)
+    velocity = velocity.plus(linkage.row(0, point=nozzle, direction=thrust).response, 1)
+    velocity = velocity._replace(linear=velocity.linear + Vec(0, gravity * world.DT))
+    velocity, craft = _solve_velocity(linkage, velocity, craft)
+
+    speed = jnp.sqrt(velocity.linear.dot(velocity.linear))
+    velocity = velocity._replace(linear=velocity.linear * jnp.minimum(1, world.MAX_SPEED / speed))
+    velocities = linkage.at_centres(velocity)
+    still = functools.reduce(
+        jnp.logical_and,
+        [v.dot(v) <= world.SLEEP_SPEED**2 for v in velocities]
+        + [abs(spin) <= world.SLEEP_SPIN for spin in velocity.angular],
+    )
+    craft = craft._replace(
+        velocities=velocities,
+        spins=velocity.angular,
+        rest_time=jnp.where(still, craft.rest_time + world.DT, 0),
+    )
+    return _move(craft, linkage.arms, terrain)
+
+
+def _no_contacts() -> Contacts:
+    zeros = jnp.zeros(4, jnp.float32)
+    return Contacts(jnp.zeros(4, jnp.int32), Vec(zeros, zeros), Vec(zeros, zeros), zeros, zeros)
+
+
+def _per_leg(bits: jax.Array, leg: int) -> Scalar:
+    return bits[2 * leg] | bits[2 * leg + 1]
+
+
+def _joint(craft: Craft, leg: int) -> Joint:
+    """Fold a leg's motor and its two limits into one bounded constraint."""
+    angle, torque = opening(craft.angles, leg), craft.torques[leg]
+    closed, splayed = angle <= world.MIN_OPENING, angle >= world.MAX_OPENING
+    stopped = closed | (splayed & (torque <= -world.MOTOR_IMPULSE))
+    softness = jnp.where(_per_leg(craft.contacts.bit, leg) > 0, _SOFTNESS_ON_GROUND, _SOFTNESS_IN_FLIGHT)
+    return Joint(
+        target=jnp.where(stopped, 0, world.MOTOR_SPEED + softness * torque),
+        softness=jnp.where(stopped, 0, softness),
+        low=jnp.where(splayed, -_UNBOUNDED, -world.MOTOR_IMPULSE),
+        high=jnp.where(closed, _UNBOUNDED, world.MOTOR_IMPULSE),
+    )
+
+
+class _Solution(NamedTuple):
+    velocity: Motion
+    torques: tuple[Scalar, ...]
+    support: jax.Array
+    friction: jax.Array
+
+
+def _solve_velocity(linkage: Linkage, velocity: Motion, craft: Craft) -> tuple[Motion, Craft]:
+    """Run projected Gauss-Seidel over joints, support and friction, from the last step's impulses."""
+    contacts = craft.contacts
+    joints = [_joint(craft, leg) for leg in _LEGS]
+    for leg in _LEGS:
+        velocity = linkage.turn_joint(velocity, leg, craft.torques[leg])
+
+    def sweep_joints(now: _Solution) -> _Solution:
+        velocity, right = linkage.relax_joint(now.velocity, 0, joints[0], now.torques[0])
+        velocity, left = linkage.relax_joint(velocity, 1, joints[1], now.torques[1])
+        return now._replace(velocity=velocity, torques=(right, left))
+
+    def in_flight(now: _Solution) -> _Solution:
+        return jax.lax.fori_loop(0, _FLIGHT_SWEEPS, lambda _, now: sweep_joints(now), now)
+
+    def on_ground(now: _Solution) -> _Solution:
+        def prepare(velocity: Motion, slot: Scalar) -> tuple[Motion, tuple[Row, Row]]:
+            contact = take(contacts, slot)
+            normal = linkage.row(1 + slot // 2, point=contact.point, direction=contact.normal)
+            tangent = linkage.row(1 + slot // 2, point=contact.point, direction=contact.normal.perp())
+            velocity = velocity.plus(normal.response, contact.support)
+            return velocity.plus(tangent.response, contact.friction), (normal, tangent)
+
+        velocity, rows = jax.lax.scan(prepare, now.velocity, jnp.arange(4))
+
+        def relax_contact(slot: Scalar, now: _Solution) -> _Solution:
+            leg, (normal, tangent) = slot // 2, take(rows, slot)
+            joint, torque = select(leg == 0, *zip(joints, now.torques, strict=True))
+            relax = functools.partial(linkage.relax, leg=leg, joint=joint, target=0)
+            velocity, support, torque = relax(
+                now.velocity, row=normal, bounds=(0, _UNBOUNDED), impulse=now.support[slot], torque=torque
+            )
+            grip = world.FRICTION * support
+            velocity, friction, torque = relax(
+                velocity, row=tangent, bounds=(-grip, grip), impulse=now.friction[slot], torque=torque
+            )
+            return _Solution(
+                velocity,
+                select(leg == 0, (torque, now.torques[1]), (now.torques[0], torque)),
+                *select(jnp.arange(4) == slot, (support, friction), (now.support, now.friction)),
+            )
+
+        def visit(slot: Scalar, now: _Solution) -> _Solution:
+            return jax.lax.cond(contacts.bit[slot] > 0, relax_contact, lambda _, now: now, slot, now)
+
+        def sweep(carry: tuple[_Solution, Scalar, Scalar]) -> tuple[_Solution, Scalar, Scalar]:
+            old, count, _ = carry
+            new = jax.lax.fori_loop(0, 4, visit, sweep_joints(old))
+            change = (abs(new.support - old.support) + abs(new.friction - old.friction)).sum()
+            return new, count + 1, (count == 0) | ((change > _TOLERANCE) & (count + 1 < _MAX_SWEEPS))
+
+        return jax.lax.while_loop(lambda carry: carry[2], sweep, (now._replace(velocity=velocity), 0, True))[0]
+
+    start = _Solution(velocity, craft.torques, contacts.support, contacts.friction)
+    end = jax.lax.cond(contacts.bit.any(), on_ground, in_flight, start)
+    contacts = contacts._replace(support=end.support, friction=end.friction)
+    return end.velocity, craft._replace(torques=end.torques, contacts=contacts)
+
+
+def _move(craft: Craft, arms: tuple[Vec, ...], terrain: jax.Array) -> Craft:
+    """Move each body in a straight line, rejoin them at the pivot, and lift the legs out of the ground."""
+    angles = tuple(angle + spin * world.DT for angle, spin in zip(craft.angles, craft.spins, strict=True))
+    rotations = [rotation(angle) for angle in angles]
+    linkage = Linkage.posed(rotations)
+    pivots = [arms[i] + craft.velocities[i] * world.DT - linkage.arms[i] for i in range(3)]
+    travel = mass_average(pivots)
+    pivot = craft.pivot + travel
+    shift = linkage.project([p - travel for p in pivots], (0, 0, 0))
+    limits = [_nearest_limit(opening(angles, leg)) for leg in _LEGS]
+    for leg in _LEGS:
+        shift, _ = linkage.relax_joint(shift, leg, limits[leg], 0)
+
+    def lift_leg(shift: Motion, leg: Scalar) -> tuple[Motion, tuple[collision.Proximity, jax.Array]]:
+        centre, turn, limit = select(leg == 0, *zip(linkage.arms[1:], rotations[1:], limits, strict=True))
+        nears = collision.leg_proximities(collision.edges_near(terrain, pivot, centre), centre, turn)
+
+        def lift_point(shift: Motion, near: collision.Proximity) -> tuple[Motion, Motion]:
+            row = linkage.row(leg + 1, point=near.point, direction=near.normal)
+            lift = (world.REST_GAP - near.gap) * jnp.where(near.gap < world.IMPACT_GAP, 1, _EASING)
+            shift, _, _ = linkage.relax(
+                shift, leg, limit, row, target=lift, bounds=(0, _UNBOUNDED), impulse=0, torque=0
+            )
+            return shift, row.impulse
+
+        shift, directions = jax.lax.scan(lift_point, shift, nears)
+        turned = jnp.where(leg == 0, *shift.angular[1:])
+        nears = nears._replace(point=nears.point + nears.point.perp() * turned)
+        return shift, (nears, nears.gap + directions.dot(shift))
+
+    def near_ground(shift: Motion) -> tuple[Motion, Contacts, jax.Array, Scalar]:
+        shift, found = jax.lax.scan(lift_leg, shift, jnp.arange(2))
+        nears, gaps = jax.tree.map(jnp.ravel, found)
+        bit, support, friction = select(
+            gaps <= world.TOUCH_GAP, (nears.bit, craft.contacts.support, craft.contacts.friction), (0, 0, 0)
+        )
+        struck = jnp.where(nears.gap < world.IMPACT_GAP, nears.bit, 0)
+        hull_gap = collision.hull_gap(collision.edges_near(terrain, pivot, Vec(0, 0)), rotations[0])
+        return shift, Contacts(bit, nears.point, nears.normal, support, friction), struck, hull_gap
+
+    def clear(shift: Motion) -> tuple[Motion, Contacts, jax.Array, Scalar]:
+        return shift, _no_contacts(), jnp.zeros(4, jnp.int32), jnp.float32(collision.FAR)
+
+    shift, contacts, struck, hull_gap = jax.lax.cond(
+        collision.within_reach(terrain, pivot), near_ground, clear, shift
+    )
+    edges, grounded = zip(*(_sense(craft, leg, _per_leg(struck, leg)) for leg in _LEGS), strict=True)
+    return craft._replace(
+        pivot=pivot + linkage.at_pivot(shift),
+        angles=tuple(angle + turn for angle, turn in zip(angles, shift.angular, strict=True)),
+        contacts=contacts,
+        edges=edges,
+        grounded=grounded,
+        hull_touching=hull_gap <= world.TOUCH_GAP,
+        crashed=craft.hull_touching | (hull_gap < world.IMPACT_GAP),
+    )
+
+
+def _nearest_limit(angle: Scalar) -> Joint:
+    """Return the constraint that keeps a small displacement of a leg within its nearer limit."""
+    return select(
+        angle < (world.MIN_OPENING + world.MAX_OPENING) / 2,
+        Joint(world.MIN_OPENING - world.ANGULAR_SLOP - angle, 0.0, 0.0, _UNBOUNDED),
+        Joint(world.MAX_OPENING + world.ANGULAR_SLOP - angle, 0.0, -_UNBOUNDED, 0.0),
+    )
+
+
+def _sense(craft: Craft, leg: int, struck: Scalar) -> tuple[Scalar, Scalar]:
+    """Return a leg's new `edges` and `grounded`, given the bits of the edges that it struck during the step.
+
+    Gymnasium sets the flag when a leg meets any edge and clears it when the leg leaves any edge. So a foot
+    that slides from one edge to the next reads as airborne, and policies trained there rely on it.
+    """
+    touched, before = _per_leg(craft.contacts.bit, leg), craft.edges[leg]
+    met, left = (touched & ~before) > 0, (before & ~touched) > 0
+    return touched | struck, ((craft.grounded[leg] | met) & ~left) | ((struck & ~touched) > 0)
