@@ -1,0 +1,34 @@
+"""Constraint Sampling RL, and LSVI-UCB under a switch budget, in pure JAX."""
+
+from csrl_jax.audit import check_rules
+from csrl_jax.elimination import Elimination
+from csrl_jax.errors import InputError, SweepWarning
+from csrl_jax.learners.dqn import DoubleDQN
+from csrl_jax.learners.rainbow import Rainbow
+from csrl_jax.restriction_sets import restrictions
+from csrl_jax.results.result import Result, load
+from csrl_jax.rules import all_of, any_of, from_info, from_state, prerequisites, top_actions
+from csrl_jax.runner.methods import Method
+from csrl_jax.runner.sweep import sweep
+from csrl_jax.selection import UCB
+
+__all__ = [
+    "UCB",
+    "DoubleDQN",
+    "Elimination",
+    "InputError",
+    "Method",
+    "Rainbow",
+    "Result",
+    "SweepWarning",
+    "all_of",
+    "any_of",
+    "check_rules",
+    "from_info",
+    "from_state",
+    "load",
+    "prerequisites",
+    "restrictions",
+    "sweep",
+    "top_actions",
+]

@@ -1,0 +1,35 @@
+"""The flags that every reproduction script takes."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from csrl_jax.errors import check_choice
+from csrl_jax.tasks.task import Preset
+
+PresetFlag = Annotated[
+    Preset, typer.Option(help="smoke: seconds. quick: a laptop. paper: the paper's sizes.")
+]
+SeedsFlag = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Seeds per method; by default the preset's.")
+]
+OutFlag = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Where runs and figures go; by default results/PRESET.")
+]
+OnlyFlag = Annotated[
+    list[str] | None, typer.Option(metavar="TASK", help="Run only this part. May be repeated.")
+]
+
+
+def directory(out: Path | None, preset: Preset) -> Path:
+    return out or Path("results") / preset
+
+
+def parts(only: list[str] | None, names: Iterable[str]) -> list[str]:
+    """The chosen parts, in their usual order."""
+    names, wanted = list(names), [name.lower() for name in only or ()]
+    for name in wanted:
+        check_choice("task", name, names)
+    return [name for name in names if name in wanted or not wanted]

@@ -1,0 +1,1 @@
+"""Learners. Each is written for one restriction and one seed."""

@@ -1,0 +1,139 @@
+"""Restricted Double DQN (van Hasselt et al., 2016; Mu et al., 2022)."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import Array, lax
+
+from csrl_jax.errors import InputError, check_positive
+from csrl_jax.experience import Shapes
+from csrl_jax.learners import deep
+from csrl_jax.learners.deep import NetworkState
+from csrl_jax.learners.protocol import Choice, Report
+from csrl_jax.masks import masked_argmax, pick
+from csrl_jax.replay import Batch, Replay
+
+
+class MLP(nn.Module):
+    """ReLU layers over the flattened observation."""
+
+    hidden: tuple[int, ...]
+    outputs: int
+
+    @nn.compact
+    def __call__(self, obs: Any) -> Array:
+        x = deep.flatten(obs)
+        for width in self.hidden:
+            x = nn.relu(nn.Dense(width)(x))
+        return nn.Dense(
+            self.outputs, kernel_init=nn.initializers.variance_scaling(0.01, "fan_in", "uniform")
+        )(x)
+
+
+def masked_target(*, reward: Array, discount: Array, chooser: Array, valuer: Array, allowed: Array) -> Array:
+    """The next state's value by `valuer`, at the allowed action that `chooser` ranks first."""
+    return reward + discount * pick(valuer, masked_argmax(chooser, allowed))
+
+
+@struct.dataclass
+class DoubleDQN:
+    """Double DQN whose actions and targets stay inside a restriction. The loss is Huber's.
+
+    Attributes:
+        learning_rate: Adam's.
+        gamma: the discount.
+        epsilon_decay: epsilon starts at 1 and shrinks by this factor per step, once training starts.
+        unrestricted_epsilon_decay: the factor for the learner under `U`, if it differs.
+        epsilon_floor: epsilon's lowest value.
+        target_period: updates between target copies, which happen at the end of a burst.
+        warmup: a learner waits until it allows this many stored transitions.
+        value_scale: the network's outputs are multiplied by this. Set it near a typical Q value.
+        hidden: the widths of the default network.
+        network: your own Flax module, from a batch of observations to `float[B, A]`.
+        batch_size: transitions per update.
+        replay_size: transitions kept per seed, for all learners together.
+        train_every: steps between bursts of updates.
+        updates: updates per burst, for each active learner.
+        double: false gives plain DQN.
+    """
+
+    learning_rate: float = 1e-3
+    gamma: float = 0.99
+    epsilon_decay: float = 0.999
+    unrestricted_epsilon_decay: float | None = None
+    epsilon_floor: float = 0.01
+    target_period: int = 100
+    warmup: int = 200
+    value_scale: float = 1.0
+    hidden: tuple[int, ...] = struct.field(pytree_node=False, default=(64, 64))
+    network: nn.Module | None = struct.field(pytree_node=False, default=None)
+    batch_size: int = struct.field(pytree_node=False, default=32)
+    replay_size: int = struct.field(pytree_node=False, default=20_000)
+    train_every: int = struct.field(pytree_node=False, default=16)
+    updates: int = struct.field(pytree_node=False, default=4)
+    double: bool = struct.field(pytree_node=False, default=True)
+
+    def check(self) -> None:
+        deep.check_settings(self)
+        check_positive("learner.value_scale", self.value_scale)
+
+    def memory(self, shapes: Shapes) -> Replay:
+        return Replay(shapes, self.replay_size, (self.updates, self.batch_size), self.warmup, self.gamma)
+
+    def _module(self, num_actions: int) -> nn.Module:
+        return MLP(self.hidden, num_actions) if self.network is None else self.network
+
+    def _outputs(self, params: Any, obs: Any, num_actions: int) -> Any:
+        return self._module(num_actions).apply({"params": params}, obs)
+
+    def init(self, key: Array, shapes: Shapes, unrestricted: Array) -> NetworkState:
+        q, variables = self._module(shapes.num_actions).init_with_output(key, deep.example_batch(shapes.obs))
+        if jnp.shape(q) != (1, shapes.num_actions):
+            raise InputError(
+                f"learner.network gave shape {jnp.shape(q)} for a batch of one observation; "
+                f"it must give (1, {shapes.num_actions}), one value per action."
+            )
+        return deep.initial_state(deep.parameters_of(variables), unrestricted)
+
+    def values(self, state: NetworkState, obs: Any, num_actions: int) -> Array:
+        """`Q(obs, .)` in the reward's units: `float[A]`."""
+        return self.value_scale * self._outputs(state.params, deep.batch_of_one(obs), num_actions)[0]
+
+    def act(self, key: Array, state: NetworkState, obs: Any, allowed: Array) -> Choice:
+        q = self.values(state, obs, len(allowed))
+        return deep.epsilon_greedy(key, q, allowed, chance=deep.epsilon(self, state), gamma=self.gamma)
+
+    def greedy(self, state: NetworkState, obs: Any, allowed: Array) -> Array:
+        return masked_argmax(self.values(state, obs, len(allowed)), allowed)
+
+    def update(self, key: Array, state: NetworkState, lesson: Batch) -> tuple[NetworkState, Report]:
+        num_actions = lesson.next_allowed.shape[-1]
+        # The target network is fixed during a burst, so one large pass serves all of its batches.
+        next_obs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), lesson.next_obs)
+        valuers = self._outputs(state.target, next_obs, num_actions).reshape(lesson.next_allowed.shape)
+
+        def step(state: NetworkState, inputs: tuple[Batch, Array]) -> tuple[NetworkState, Array]:
+            batch, valuer = inputs
+            target = masked_target(
+                reward=batch.reward / self.value_scale,
+                discount=batch.discount,
+                chooser=self._outputs(state.params, batch.next_obs, num_actions) if self.double else valuer,
+                valuer=valuer,
+                allowed=batch.next_allowed,
+            )
+
+            def loss(params: Any) -> tuple[Array, Array]:
+                q = pick(self._outputs(params, batch.obs, num_actions), batch.action)
+                return optax.huber_loss(q, target).mean(), q
+
+            grads, q = jax.grad(loss, has_aux=True)(state.params)
+            return deep.adam_step(state, grads, self.learning_rate), jnp.stack([q, target])
+
+        state, seen = lax.scan(step, state, (lesson, valuers))
+        q, target = seen[:, 0], seen[:, 1]
+        report = Report(optax.huber_loss(q, target).mean(), self.value_scale * q.mean())
+        return deep.refresh_target(state, period=self.target_period, burst=self.updates), report

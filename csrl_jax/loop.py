@@ -1,0 +1,227 @@
+"""One seed of CSRL in a gymnax environment. Every method is this loop.
+
+A round is: learn if it is time; step until an episode ends or the next update is due; and, if
+the episode ended, measure, eliminate, select and reset. Seeds never wait for each other's episodes.
+"""
+
+import enum
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from csrl_jax.control import as_one_kernel, put, take
+from csrl_jax.experience import Transition
+from csrl_jax.problem import Problem
+from csrl_jax.rules import View
+from csrl_jax.team import Bandit, Episode, Learners, Stream, Team, new_episode
+
+LOG_SIZE = 1024
+"""The most episodes in one chunk. It is fixed, so no program depends on a run's length."""
+
+
+class Status(enum.IntEnum):
+    """Why a seed stopped early."""
+
+    HEALTHY, NON_FINITE_RETURN, DIVERGED, NO_LEGAL_ACTION = range(4)
+
+
+class World(NamedTuple):
+    """The environment between two steps.
+
+    Attributes:
+        allowed: `bool[K, A]` at `obs`.
+        empty: `bool[K]`, the rules that leave no action at `obs`.
+        raw_return: the episode's rewards so far, before shaping.
+        fallbacks: the episode's steps at which the chosen rule left no action.
+    """
+
+    obs: Any
+    env_state: Any
+    allowed: Array
+    empty: Array
+    episode: Episode
+    raw_return: Array
+    fallbacks: Array
+    terminated: Array
+    last: Array
+
+
+class State(NamedTuple):
+    """Everything that a seed needs to go on. A checkpoint is this tree."""
+
+    steps: Array
+    status: Array
+    world: World
+    bandit: Bandit
+    learners: Learners
+    store: Any
+
+
+class Record(NamedTuple):
+    """What is kept of an episode. `loss` and `q` are `float[K]`; the rest are scalars."""
+
+    raw_return: Any
+    shaped_return: Any
+    policy_value: Any
+    length: Any
+    chosen: Any
+    delta: Any
+    dropped: Any
+    fallbacks: Any
+    switches: Any
+    loss: Any
+    q: Any
+
+    @classmethod
+    def from_rows(cls, rows: Any) -> "Record":
+        """Columns by name, from the rows `float[E, 9 + 2K]` that `Loop.run` gives."""
+        scalars, size = len(cls._fields) - 2, (rows.shape[1] - len(cls._fields) + 2) // 2
+        return cls(*rows[:, :scalars].T, *(rows[:, scalars:-size], rows[:, -size:]))
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    problem: Problem
+    team: Team
+
+    def _masks(self, view: View) -> tuple[Array, Array]:
+        return self.team.restrictions.allowed(view, self.problem.num_actions)
+
+    def reset(self, episodes: Array) -> World:
+        view = self.problem.reset(self.team.key(Stream.RESET, episodes))
+        allowed, empty = self._masks(view)
+        no = jnp.bool(False)
+        return World(
+            view.obs, view.state, allowed, empty, new_episode(), jnp.float32(0), jnp.int32(0), no, no
+        )
+
+    def init(self) -> State:
+        return State(jnp.int32(0), jnp.int32(Status.HEALTHY), self.reset(jnp.int32(0)), *self.team.init())
+
+    def step(
+        self, actor: Any, k: Array, world: World, store: Any, steps: Array, keep: Array
+    ) -> tuple[World, Any]:
+        """Act once with learner k, whose state is `actor`, and share the transition."""
+        problem, team = self.problem, self.team
+        seen = problem.perceive(world.obs)
+        choice = team.act(actor, seen, take(world.allowed, k), steps)
+        view, reward, terminated, last = problem.step(
+            team.key(Stream.STEP, steps), world.env_state, choice.action
+        )
+        allowed, empty = self._masks(view)
+        transition = Transition(
+            step=world.episode.steps,
+            obs=seen,
+            action=choice.action,
+            reward=problem.shaped(reward),
+            next_obs=problem.perceive(view.obs),
+            terminated=terminated,
+            last=last,
+            shared=lax.dynamic_index_in_dim(world.allowed, choice.action, axis=1, keepdims=False),
+            next_allowed=allowed,
+        )
+        episode, store = team.share(world.episode, store, choice, transition, keep)
+        raw_return, fallbacks = world.raw_return + reward, world.fallbacks + take(world.empty, k)
+        return World(
+            view.obs, view.state, allowed, empty, episode, raw_return, fallbacks, terminated, last
+        ), store
+
+    def _stuck(self, world: World) -> Array:
+        """The hard mask leaves no action. It is never widened, so the seed stops."""
+        if self.team.restrictions.hard is None:
+            return jnp.bool(False)
+        return ~world.last & ~world.allowed[0].any()
+
+    def play(self, state: State, actor: Any, live: Array) -> State:
+        """Step until any lane's episode ends or its next update is due."""
+        team, strategy = self.team, self.team.strategy
+
+        def once(carry: tuple[World, Any, Array, Array]) -> tuple[World, Any, Array, Array]:
+            before, store, steps, _ = carry
+            keep = live if strategy.vectorised else jnp.bool(True)
+            world, store = self.step(actor, state.bandit.chosen, before, store, steps, keep)
+            pause = world.last | team.is_update_time(world.episode, steps + 1) | self._stuck(world)
+            return strategy.masked(live, world, before), store, steps + keep, ~strategy.anywhere(live & pause)
+
+        def until_pause(carry: tuple[World, Any, Array, Array]) -> tuple[World, Any, Array, Array]:
+            return lax.while_loop(lambda carry: carry[-1], once, carry)
+
+        scalar_steps = getattr(team.learner, "scalar_steps", False) and not strategy.vectorised
+        run = as_one_kernel(until_pause) if scalar_steps else until_pause
+        world, store, steps, _ = run((state.world, state.store, state.steps, strategy.anywhere(live)))
+        return state._replace(world=world, store=store, steps=steps)
+
+    def finish(self, state: State, actor: Any) -> tuple[World, Bandit, Array]:
+        """Conclude the episode that has just ended, and start the next. Also gives its record."""
+        team, world, k, reports = self.team, state.world, state.bandit.chosen, state.learners.reports
+        final = team.act(actor, self.problem.perceive(world.obs), world.allowed[k], state.steps)
+        bootstrap = jnp.where(world.terminated | ~world.allowed[k].any(), 0.0, final.bootstrap)
+        bandit, delta = team.conclude(state.bandit, world.episode, reports, bootstrap)
+
+        def greedy(obs: Any) -> Array:
+            return team.learner.greedy(actor, self.problem.perceive(obs), team.shapes.allowed(obs)[k])
+
+        record = Record(
+            raw_return=world.raw_return,
+            shaped_return=world.episode.reward,
+            policy_value=self.problem.policy_value(greedy) if self.problem.policy_value else jnp.nan,
+            length=world.episode.steps,
+            chosen=k,
+            delta=delta,
+            dropped=~bandit.active[k],
+            fallbacks=world.fallbacks,
+            switches=reports.switches.sum(),
+            loss=reports.loss,
+            q=reports.q,
+        )
+        row = jnp.concatenate([jnp.asarray(x).astype(jnp.float32).ravel() for x in record])
+        return self.reset(bandit.episodes), bandit, row
+
+    def _diagnose(self, state: State) -> Array:
+        world, reports = state.world, state.learners.reports
+        causes = {
+            Status.NON_FINITE_RETURN: ~jnp.isfinite(world.raw_return + world.episode.reward),
+            Status.DIVERGED: ~jnp.isfinite(reports.loss + reports.q).all(),
+            Status.NO_LEGAL_ACTION: self._stuck(world),
+        }
+        status = state.status
+        for cause, found in causes.items():
+            status = jnp.where((status == Status.HEALTHY) & found, jnp.int32(cause), status)
+        return status
+
+    def run(self, state: State, episodes: Array, rounds: Array) -> tuple[State, Array]:
+        """Go on for at most `rounds` rounds, or until `episodes` in all have been played.
+
+        Where a chunk ends changes no number. Returns the new state and `LOG_SIZE + 1` rows, of
+        which the first are the records of the episodes that ended.
+        """
+        team, strategy, start = self.team, self.team.strategy, state.bandit.episodes
+        goal = jnp.minimum(episodes, start + LOG_SIZE)
+        blank = jnp.zeros(len(Record._fields) - 2 + 2 * len(team.restrictions), jnp.float32)
+
+        def is_live(state: State) -> Array:
+            return (state.status == Status.HEALTHY) & (state.bandit.episodes < goal)
+
+        def one_round(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
+            state, log, done = carry
+            live = is_live(state) & ~self._stuck(state.world)
+            now = live & team.is_update_time(state.world.episode, state.steps)
+            learners, store = team.learn(state.bandit, state.learners, state.store, state.steps, now)
+            actor = take(learners.states, state.bandit.chosen)
+            state = self.play(state._replace(learners=learners, store=store), actor, live)
+            state = state._replace(status=self._diagnose(state))
+            ended = state.world.last & (state.status == Status.HEALTHY)
+            world, bandit, row = strategy.when(
+                ended, lambda _: self.finish(state, actor), (state.world, state.bandit, blank)
+            )
+            log = put(log, state.bandit.episodes - start, row)
+            return state._replace(world=world, bandit=bandit), log, done + 1
+
+        state, log, _ = lax.while_loop(
+            lambda carry: strategy.anywhere(is_live(carry[0])) & (carry[2] < rounds),
+            one_round,
+            (state, jnp.zeros((LOG_SIZE + 1, len(blank)), jnp.float32), jnp.int32(0)),
+        )
+        return state, log

@@ -1,0 +1,189 @@
+"""One replay buffer for K learners, each of which samples only what its restriction allows.
+
+A transition is one row of 32-bit words, so adding it is one write and a batch is one gather.
+Each learner has a ring of the rows that it allows. Nothing here costs more in a larger buffer.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from csrl_jax.control import put, take
+from csrl_jax.experience import Shapes, Transition
+from csrl_jax.masks import pack, unpack
+
+
+class Buffer(NamedTuple):
+    """The stored transitions. Each ring has a spare slot, which absorbs writes that are not kept.
+
+    Attributes:
+        rows: `uint32[capacity + 1, W]`.
+        total: transitions ever added.
+        rings: `int[K, capacity + 1]`, each learner's slots in `rows`.
+        heads: `int[K]`, entries ever added to each ring.
+    """
+
+    rows: Array
+    total: Array
+    rings: Array
+    heads: Array
+
+
+class Batch(NamedTuple):
+    """Transitions for one learner, with leading axes `[updates, batch_size]`.
+
+    The target is `reward + discount * value(next_obs)`, over `next_allowed: bool[..., A]`.
+    """
+
+    obs: Any
+    action: Array
+    reward: Array
+    discount: Array
+    next_obs: Any
+    next_allowed: Array
+
+
+class _Row(NamedTuple):
+    obs: Any
+    next_obs: Any
+    action: Any
+    reward: Any
+    terminated: Any
+    last: Any
+    heads: Any  # the rings' heads before this row: once it is the oldest, they are the tails
+    next_allowed: Any
+
+
+def _to_words(x: Array) -> Array:
+    wide = x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.uint32)
+    return lax.bitcast_convert_type(wide, jnp.uint32).ravel()
+
+
+def _from_words(words: Array, like: jax.ShapeDtypeStruct) -> Array:
+    floating = jnp.issubdtype(like.dtype, jnp.floating)
+    wide = lax.bitcast_convert_type(words, jnp.float32) if floating else words
+    return wide.astype(like.dtype).reshape(*words.shape[:-1], *like.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    """Uniform sampling. `gamma` and `warmup` may be traced.
+
+    Attributes:
+        draws: the leading shape of a lesson, `(updates, batch_size)`.
+        warmup: a learner waits until it allows this many of the stored transitions.
+        steps: the n of n-step returns.
+    """
+
+    shapes: Shapes
+    capacity: int
+    draws: tuple[int, int]
+    warmup: Any
+    gamma: Any
+    steps: int = 1
+
+    @cached_property
+    def _layout(self) -> _Row:
+        size, words = self.shapes.num_learners, math.ceil(self.shapes.num_actions / 32)
+        spec = jax.ShapeDtypeStruct
+        return _Row(
+            obs=self.shapes.obs,
+            next_obs=self.shapes.obs,
+            action=spec((), jnp.int32),
+            reward=spec((), jnp.float32),
+            terminated=spec((), bool),
+            last=spec((), bool),
+            heads=spec((size,), jnp.int32),
+            next_allowed=spec((size, words), jnp.uint32),
+        )
+
+    def _decode(self, words: Array) -> _Row:
+        leaves, tree = jax.tree.flatten(self._layout)
+        parts = jnp.split(words, np.cumsum([leaf.size for leaf in leaves])[:-1], axis=-1)
+        return tree.unflatten(map(_from_words, parts, leaves))
+
+    def init(self) -> Buffer:
+        size, slots = self.shapes.num_learners, self.capacity + 1
+        width = sum(leaf.size for leaf in jax.tree.leaves(self._layout))
+        return Buffer(
+            rows=jnp.zeros((slots, width), jnp.uint32),
+            total=jnp.int32(0),
+            rings=jnp.zeros((size, slots), jnp.int32),
+            heads=jnp.zeros(size, jnp.int32),
+        )
+
+    def next_slot(self, store: Buffer) -> Array:
+        """The spare slot, where the next transition goes."""
+        return store.total % (self.capacity + 1)
+
+    def add(self, store: Buffer, transition: Transition, keep: Array) -> Buffer:
+        t, slot = transition, self.next_slot(store)
+        row = _Row(
+            t.obs, t.next_obs, t.action, t.reward, t.terminated, t.last, store.heads, pack(t.next_allowed)
+        )
+        words = jnp.concatenate([_to_words(leaf) for leaf in jax.tree.leaves(row)])
+        rings = store.rings.at[jnp.arange(len(store.heads)), store.heads % (self.capacity + 1)].set(
+            slot, unique_indices=True, mode="promise_in_bounds"
+        )
+        return Buffer(
+            put(store.rows, slot, words), store.total + keep, rings, store.heads + (t.shared & keep)
+        )
+
+    def _tails(self, store: Buffer) -> Array:
+        oldest = jnp.maximum(store.total - self.capacity, 0) % (self.capacity + 1)
+        return self._decode(take(store.rows, oldest)).heads
+
+    def ready(self, store: Buffer) -> Array:
+        return store.heads - self._tails(store) >= self.warmup
+
+    def slots(self, key: Array, store: Buffer, k: Array, shape: tuple[int, ...]) -> Array:
+        """Slots drawn uniformly among the transitions that learner k allows."""
+        tail = self._tails(store)[k]
+        # The remainder's bias is below capacity / 2**32.
+        held = jnp.maximum(store.heads[k] - tail, 1).astype(jnp.uint32)
+        offset = (jax.random.bits(key, shape, jnp.uint32) % held).astype(jnp.int32)
+        return store.rings.at[k, (tail + offset) % (self.capacity + 1)].get(mode="promise_in_bounds")
+
+    def gather(self, store: Buffer, slots: Array, k: Array) -> Batch:
+        """The n-step transitions that start at `slots`, for learner k.
+
+        A return stops early at an episode's end, at the newest transition, and before an action
+        that the restriction forbids.
+        """
+
+        def read(at: Array) -> _Row:
+            return self._decode(store.rows.at[at].get(mode="promise_in_bounds"))
+
+        first = end = read(slots)
+        reward, discount = first.reward, jnp.full(slots.shape, self.gamma, jnp.float32)
+        for _ in range(self.steps - 1):
+            after = (slots + 1) % (self.capacity + 1)
+            following = read(after)
+            words = end.next_allowed[..., k, :]
+            word = jnp.take_along_axis(words, following.action[..., None] // 32, axis=-1, mode="clip")[..., 0]
+            allowed = (word >> (following.action % 32).astype(jnp.uint32)) & 1 > 0
+            goes_on = ~end.last & (after != self.next_slot(store)) & allowed
+            reward += jnp.where(goes_on, discount * following.reward, 0.0)
+            discount = jnp.where(goes_on, discount * self.gamma, discount)
+            slots = jnp.where(goes_on, after, slots)
+            end = read(slots)
+        return Batch(
+            obs=first.obs,
+            action=first.action,
+            reward=reward,
+            discount=jnp.where(end.terminated, 0.0, discount),
+            next_obs=end.next_obs,
+            next_allowed=unpack(end.next_allowed[..., k, :], self.shapes.num_actions),
+        )
+
+    def lesson(self, key: Array, store: Buffer, k: Array) -> Batch:
+        return self.gather(store, self.slots(key, store, k, self.draws), k)
+
+    def revise(self, store: Buffer, feedback: Any, due: Array) -> Buffer:
+        return store

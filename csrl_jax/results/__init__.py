@@ -1,0 +1,1 @@
+"""Storage, statistics and plots. Nothing here runs a JAX program."""

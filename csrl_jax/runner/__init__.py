@@ -1,0 +1,1 @@
+"""Seeds, hyperparameter axes, devices, progress and checkpoints: where arrays meet the host."""

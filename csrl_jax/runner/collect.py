@@ -1,0 +1,97 @@
+"""Gathering the lanes' records into labelled arrays."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from csrl_jax.loop import Record, Status
+from csrl_jax.problem import Problem
+from csrl_jax.runner.batches import Outcome
+
+CAUSES = {
+    Status.HEALTHY: "",
+    Status.NON_FINITE_RETURN: "the return was not finite (check the rewards and `shape_reward`)",
+    Status.DIVERGED: "a learner diverged (lower the learning rate, or check for non-finite observations)",
+    Status.NO_LEGAL_ACTION: "the hard mask left no action",
+}
+
+
+def label(value: Any) -> Any:
+    """A grid value as a coordinate."""
+    return (
+        value if isinstance(value, numbers.Real) else str(tuple(value) if isinstance(value, list) else value)
+    )
+
+
+class Collector:
+    """Fills the arrays that `docs/formats.md` describes, one lane at a time."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        axes: Mapping[str, Sequence[Any]],
+        names: Sequence[str],
+        *,
+        episodes: int,
+        curves: bool,
+        evaluated: bool,
+    ):
+        self._names, lane = list(names), tuple(axes)
+        self._coords = {
+            **{key: [label(value) for value in values] for key, values in axes.items()},
+            "episode": np.arange(1, episodes + 1),
+            "restriction": self._names,
+        }
+        by_episode, by_rule = (*lane, "episode"), (*lane, "restriction")
+        layout: dict[str, tuple[tuple[str, ...], Any] | None] = {
+            "episode_return": (by_episode, np.float32("nan")),
+            "shaped_return": (by_episode, np.float32("nan")) if problem.shape_reward else None,
+            "policy_value": (by_episode, np.float32("nan")) if problem.policy_value else None,
+            "delta": (by_episode, np.float32("nan")),
+            "length": (by_episode, np.int32(0)),
+            "chosen": (by_episode, np.int16(-1)),
+            "switches": None if curves else (by_episode, np.int32(0)),
+            "loss": ((*by_episode, "restriction"), np.float32("nan")) if curves else None,
+            "q": ((*by_episode, "restriction"), np.float32("nan")) if curves else None,
+            "evaluation": (by_rule, np.float32("nan")) if evaluated else None,
+            "dropped_at": (by_rule, np.int32(0)),
+            "fallbacks": (by_rule, np.int64(0)),
+            "member": (("method", "restriction"), np.False_),
+            "best": (lane, np.int16(-1)),
+            "failure": (lane, np.array("", object)),
+        }
+        self._dims = {name: entry[0] for name, entry in layout.items() if entry}
+        self._arrays = {
+            name: np.full([len(self._coords[dim]) for dim in entry[0]], entry[1])
+            for name, entry in layout.items()
+            if entry
+        }
+
+    def add(self, outcome: Outcome) -> None:
+        lane, record, played = outcome.lane, Record.from_rows(outcome.rows), len(outcome.rows)
+        place = np.array([self._names.index(name) for name in lane.restrictions.names])
+        chosen = place[record.chosen.astype(int)]
+        mine = {name: array[(*lane.index, ...)] for name, array in self._arrays.items() if name != "member"}
+        columns = record._asdict() | {"episode_return": record.raw_return, "chosen": chosen}
+        for name, array in mine.items():
+            if self._dims[name][-1] == "episode":
+                array[:played] = columns[name]
+            elif "episode" in self._dims[name]:
+                # A report of exactly zero is the blank of a learner that has not been trained.
+                array[:played, place] = np.where((record.loss == 0) & (record.q == 0), np.nan, columns[name])
+        drops = np.flatnonzero(record.dropped)
+        mine["dropped_at"][chosen[drops]] = drops + 1
+        mine["fallbacks"][:] = np.bincount(chosen, record.fallbacks, len(self._names))
+        mine["best"][...] = place[outcome.best]
+        mine["failure"][...] = CAUSES[outcome.status]
+        if outcome.evaluation is not None:
+            mine["evaluation"][place] = outcome.evaluation
+        self._arrays["member"][lane.index[0], place] = True
+
+    def dataset(self) -> xr.Dataset:
+        return xr.Dataset(
+            {name: (self._dims[name], array) for name, array in self._arrays.items()}, self._coords
+        )

@@ -1,0 +1,153 @@
+"""Methods, and the lanes (method, grid point, seed) that a sweep consists of."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from csrl_jax.elimination import Elimination
+from csrl_jax.errors import InputError, check_choice, check_count
+from csrl_jax.learners.protocol import Learner
+from csrl_jax.restriction_sets import UNRESTRICTED, Restrictions
+from csrl_jax.selection import Selector
+from csrl_jax.team import Settings
+
+_PARTS = ("learner", "selector", "elimination")
+
+
+@dataclass(frozen=True)
+class Method:
+    """One configuration of the loop. Whatever is None is taken from the sweep.
+
+    Attributes:
+        only: the names of the restrictions to use, instead of all of them.
+        eliminate: false keeps every restriction active, which is SSBAS.
+    """
+
+    only: tuple[str, ...] | None = None
+    eliminate: bool = True
+    learner: Learner | None = None
+    selector: Selector | None = None
+    elimination: Elimination | None = None
+    episodes: int | None = None
+
+
+BUILT_IN = {
+    "csrl": Method(),
+    "ssbas": Method(eliminate=False),
+    "unconstrained": Method(only=(UNRESTRICTED,)),
+}
+
+
+class Lane(NamedTuple):
+    """One run of the loop. `index` is its place along (method, *grid, seed)."""
+
+    index: tuple[int, ...]
+    method: str
+    point: dict[str, Any]
+    restrictions: Restrictions
+    settings: Settings
+    episodes: int
+
+    @property
+    def seed(self) -> int:
+        return int(self.settings.seed)
+
+    def __str__(self) -> str:
+        return ", ".join(
+            [self.method, *(f"{key}={value}" for key, value in self.point.items()), f"seed {self.seed}"]
+        )
+
+
+def resolve(methods: Iterable[str] | Mapping[str, Method], defaults: Method) -> dict[str, Method]:
+    """Methods by name, with nothing left to the sweep."""
+    if not isinstance(methods, Mapping):
+        names = [methods] if isinstance(methods, str) else list(methods)
+        for name in names:
+            check_choice("method", name, BUILT_IN)
+        methods = {name: BUILT_IN[name] for name in names}
+    if not methods:
+        raise InputError("Give at least one method.")
+    resolved = {}
+    for name, method in methods.items():
+        if not isinstance(name, str) or not isinstance(method, Method):
+            raise InputError(f"`methods` must map names to csrl_jax.Method, not {name!r} to {method!r}.")
+        only = (method.only,) if isinstance(method.only, str) else method.only
+        given = {key: value for key, value in (vars(method) | {"only": only}).items() if value is not None}
+        resolved[name] = dataclasses.replace(defaults, **given)
+        check_count("episodes", resolved[name].episodes)
+    return resolved
+
+
+def override(method: Any, settings: Mapping[str, Any]) -> Any:
+    """A copy of `method` with settings such as `{"selector.c": 3}` replaced."""
+    valid = [f"{part}.{field.name}" for part in _PARTS for field in dataclasses.fields(getattr(method, part))]
+    for key, value in settings.items():
+        check_choice("setting", key, valid)
+        part, name = key.split(".")
+        value = tuple(value) if isinstance(value, list) else value
+        method = dataclasses.replace(
+            method, **{part: dataclasses.replace(getattr(method, part), **{name: value})}
+        )
+    return method
+
+
+def seed_numbers(seeds: int | Sequence[int]) -> Sequence[int]:
+    """A count means 0, 1, 2 and so on."""
+    if not isinstance(seeds, Iterable) or isinstance(seeds, str):
+        check_count("seeds", seeds)
+        return range(seeds)
+    for seed in seeds:
+        check_count("A seed", seed, 0)
+    if not len(seeds) or len(set(seeds)) < len(seeds):
+        raise InputError(f"seeds must be a count or a list of different numbers, not {seeds!r}.")
+    return [int(seed) for seed in seeds]
+
+
+def grid_axes(grid: Mapping[str, Any] | None) -> dict[str, list[Any]]:
+    axes = {}
+    for key, values in (grid or {}).items():
+        if not isinstance(values, Iterable) or isinstance(values, str):
+            raise InputError(f"The grid's {key!r} must be a list of values, not {values!r}.")
+        axes[key] = [np.asarray(x).item() if isinstance(x, np.generic | jax.Array) else x for x in values]
+        if not axes[key] or len(set(map(repr, axes[key]))) < len(axes[key]):
+            raise InputError(f"The grid's {key!r} must list different values, not {values!r}.")
+    return axes
+
+
+def make_settings(method: Method, seed: int, return_range: tuple[float, float] | None) -> Settings:
+    """Check a resolved method, and give its settings as float32, so that 1 and 1.0 share a program."""
+    parts: Any = [getattr(method, part) for part in _PARTS]
+    for name, part in zip(_PARTS, parts, strict=True):
+        if isinstance(part, type) or not hasattr(part, "check"):
+            raise InputError(f"`{name}` must be an instance, such as DoubleDQN() or UCB(), not {part!r}.")
+        part.check()
+    if not method.eliminate:
+        parts[-1] = parts[-1].replace(threshold=-math.inf)
+    learner, selector, elimination = jax.tree.map(lambda x: np.asarray(x, np.float32), parts)
+    bounds = np.asarray(return_range or (-math.inf, math.inf), np.float32)
+    return Settings(np.asarray(seed, np.uint32), learner, selector, elimination, bounds)
+
+
+def make_lanes(
+    methods: Mapping[str, Method],
+    grid: Mapping[str, Sequence[Any]],
+    seeds: Sequence[int],
+    restrictions: Restrictions,
+    return_range: tuple[float, float] | None,
+) -> list[Lane]:
+    lanes = []
+    for m, (name, method) in enumerate(methods.items()):
+        subset = restrictions if method.only is None else restrictions.only(*method.only)
+        for place in itertools.product(*(range(len(values)) for values in grid.values())):
+            point = {key: values[i] for (key, values), i in zip(grid.items(), place, strict=True)}
+            settings = make_settings(override(method, point), 0, return_range)
+            for s, seed in enumerate(seeds):
+                seeded = settings._replace(seed=np.asarray(seed, np.uint32))
+                lanes.append(Lane((m, *place, s), name, point, subset, seeded, method.episodes or 0))
+    return lanes

@@ -1,0 +1,86 @@
+"""The progress bar, and the user's callback."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from rich import progress
+from rich.console import Console
+
+from csrl_jax.loop import Record
+from csrl_jax.runner.methods import Lane
+from csrl_jax.runner.plan import weight
+
+
+@dataclass(frozen=True)
+class Update:
+    """The episodes that one run has played since its last update. A `callback` receives these.
+
+    Attributes:
+        point: the run's grid values.
+        restrictions: the names of its K restrictions, which `chosen`, `loss` and `q` follow.
+        episode: `int[E]`, counted from 1. `episode_return`, `chosen` and `delta` match it.
+        loss, q: `float[E, K]`.
+    """
+
+    method: str
+    point: dict[str, Any]
+    seed: int
+    restrictions: tuple[str, ...]
+    episode: np.ndarray
+    episode_return: np.ndarray
+    chosen: np.ndarray
+    delta: np.ndarray
+    loss: np.ndarray
+    q: np.ndarray
+
+
+class Monitor:
+    """Takes reports from any thread, and passes them on one at a time."""
+
+    def __init__(
+        self, lanes: Sequence[Lane], title: str, show: bool, callback: Callable[[Update], None] | None
+    ):
+        self.bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("left:"),
+            progress.TimeRemainingColumn(),
+            console=Console(stderr=True),
+            refresh_per_second=2,
+            speed_estimate_period=120,
+            disable=not show,
+        )
+        self._total = sum(weight(lane) * lane.episodes for lane in lanes)
+        self._task = self.bar.add_task(title, total=self._total)
+        self._callback, self._lock = callback, threading.Lock()
+
+    def report(self, lane: Lane, before: int, rows: np.ndarray, played: bool) -> None:
+        with self._lock:
+            if not played:  # restored work shortens the job, and says nothing about its pace
+                self._total -= weight(lane) * len(rows)
+                self.bar.update(self._task, total=self._total)
+                return
+            self.bar.advance(self._task, weight(lane) * len(rows))
+            if self._callback and len(rows):
+                record = Record.from_rows(rows)
+                update = Update(
+                    method=lane.method,
+                    point=lane.point,
+                    seed=lane.seed,
+                    restrictions=lane.restrictions.names,
+                    episode=before + 1 + np.arange(len(rows)),
+                    episode_return=record.raw_return,
+                    chosen=record.chosen.astype(int),
+                    delta=record.delta,
+                    loss=record.loss,
+                    q=record.q,
+                )
+                self._callback(update)
+
+    def finish(self) -> None:
+        self.bar.update(self._task, total=1, completed=1)

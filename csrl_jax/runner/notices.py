@@ -1,0 +1,40 @@
+"""What a finished sweep has to tell its user."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import xarray as xr
+
+from csrl_jax.runner.methods import Lane
+
+
+def failures(data: xr.Dataset, lanes: Sequence[Lane]) -> list[str]:
+    """One line for each lane that stopped early."""
+    causes, chosen = data["failure"].values, data["chosen"].values
+    return [
+        f"{lane} stopped in episode {(chosen[lane.index] >= 0).sum() + 1}: {causes[lane.index]}"
+        for lane in lanes
+        if causes[lane.index]
+    ]
+
+
+def notices(
+    data: xr.Dataset, lanes: Sequence[Lane], return_range: tuple[float, float] | None
+) -> Iterator[str]:
+    if failed := failures(data, lanes):
+        more = f"; and {len(failed) - 3} more" if len(failed) > 3 else ""
+        yield f"{len(failed)} of {len(lanes)} runs failed and are left out of statistics: {'; '.join(failed[:3])}{more}."
+
+    totals: Mapping[str, int] = data["fallbacks"].to_series().groupby("restriction").sum().to_dict()
+    for name, steps in totals.items():
+        if steps:
+            yield f"Rule {name!r} allowed no action at {steps:,} of its own steps; all legal ones were used there."
+
+    if return_range is not None:
+        low, high = return_range
+        seen = data.get("shaped_return", data["episode_return"]).values
+        if outside := int(((seen < low) | (seen > high)).sum()):
+            yield (
+                f"{outside:,} returns fell outside return_range ({low:g}, {high:g}) and were clipped for the "
+                f"selector. They span {np.nanmin(seen):g} to {np.nanmax(seen):g}."
+            )

@@ -1,0 +1,212 @@
+"""`sweep`: methods x hyperparameters x seeds, on every core or device."""
+
+import contextlib
+import datetime
+import json
+import math
+import os
+import warnings
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from csrl_jax import audit, scaling, trees
+from csrl_jax.elimination import Elimination
+from csrl_jax.errors import InputError, SweepWarning, check_count, check_range
+from csrl_jax.learners.dqn import DoubleDQN
+from csrl_jax.learners.protocol import Learner
+from csrl_jax.problem import Problem
+from csrl_jax.restriction_sets import Restrictions, restrictions
+from csrl_jax.results.result import FILE_NAME, load
+from csrl_jax.runner import notices
+from csrl_jax.runner.batches import Outcome, Worker
+from csrl_jax.runner.collect import Collector
+from csrl_jax.runner.directory import RunDirectory
+from csrl_jax.runner.methods import Method, grid_axes, make_lanes, resolve, seed_numbers
+from csrl_jax.runner.monitor import Monitor, Update
+from csrl_jax.runner.plan import Plan, gibibytes, make_plan, results_bytes
+from csrl_jax.runner.program import keep_compilations
+from csrl_jax.runner.run import Run
+from csrl_jax.selection import UCB, Selector
+
+_LIBRARIES = ("csrl-jax", "jax", "jaxlib", "flax", "gymnax", "numpy")
+
+
+def sweep(
+    env: Any,
+    rules: Restrictions | None = None,
+    *,
+    episodes: int,
+    seeds: int | Sequence[int] = 5,
+    env_params: Any = None,
+    learner: Learner | None = None,
+    selector: Selector | None = None,
+    elimination: Elimination | None = None,
+    methods: Iterable[str] | Mapping[str, Method] | None = None,
+    grid: Mapping[str, Iterable[Any]] | None = None,
+    return_range: tuple[float, float] | None = None,
+    scale_observation: scaling.Scaling = None,
+    shape_reward: Callable[[jax.Array], jax.Array] | None = None,
+    policy_value: Callable[[Callable[[Any], jax.Array]], jax.Array] | None = None,
+    evaluate: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    name: str | None = None,
+    batch: int | None = None,
+    progress: bool = True,
+    estimate: bool = False,
+    callback: Callable[[Update], None] | None = None,
+) -> Run:
+    """Train every method at every grid point with every seed.
+
+    Args:
+        env: a gymnax environment with discrete actions.
+        rules: from `restrictions`; by default only `U`.
+        episodes: per run.
+        seeds: a count, or the seeds' numbers. A seed's randomness depends on its number alone.
+        env_params: by default the environment's own.
+        learner: by default `DoubleDQN()`.
+        selector: by default `UCB()`.
+        elimination: by default `Elimination()`.
+        methods: names among `csrl`, `ssbas` and `unconstrained`, or your own `Method`s by name.
+            By default `csrl` and, if there are rules, `unconstrained`.
+        grid: values to try, such as `{"selector.c": [0.1, 1]}`. Each key is an axis of the result.
+        return_range: scales returns to [0, 1] for the selector; by default the range seen so far.
+        scale_observation: a function, or bounds `(low, high)` to map to [-1, 1]. Rules see raw values.
+        shape_reward: changes the reward that learners and the selector see. Results keep both.
+        policy_value: gives the exact value of a greedy policy `obs -> action`, for every episode.
+        evaluate: greedy episodes to play with each learner after training.
+        out: a directory for checkpoints and results. The same call resumes there, and one with
+            more episodes or seeds extends the run.
+        name: a title for the progress bar, plots and reports.
+        batch: runs per `vmap`. By default a CPU gives each run a core, and an accelerator takes
+            as many as fit.
+        progress: show a progress bar.
+        estimate: first time a few episodes, and print the time and memory to expect.
+        callback: called with an `Update` about once a second for each run in progress.
+    """
+    if not hasattr(env, "default_params"):
+        raise InputError(
+            f"`env` must be a gymnax environment, not {type(env).__name__}. For others, use Agent."
+        )
+    rules = restrictions() if rules is None else rules
+    if not isinstance(rules, Restrictions):
+        raise InputError(
+            f"`rules` must come from csrl_jax.restrictions(...), not be a {type(rules).__name__}."
+        )
+    check_count("evaluate", evaluate, 0)
+    if batch is not None:
+        check_count("batch", batch)
+    if return_range is not None:
+        check_range("return_range", return_range)
+    defaults = Method(
+        None, True, learner or DoubleDQN(), selector or UCB(), elimination or Elimination(), episodes
+    )
+    chosen = resolve(("csrl", "unconstrained")[: len(rules)] if methods is None else methods, defaults)
+    axes, numbers = grid_axes(grid), seed_numbers(seeds)
+    longest = max(method.episodes or 0 for method in chosen.values())
+    results_bytes(len(chosen) * math.prod(map(len, axes.values())) * len(numbers), longest, 0)
+    make_lanes(chosen, axes, numbers[:1], rules, return_range)  # bad settings fail before anything compiles
+
+    keep_compilations()
+    params = env.default_params if env_params is None else env_params
+    problem = Problem(env, params, scaling.as_function(scale_observation), shape_reward, policy_value)
+    name = name or str(getattr(env, "name", type(env).__name__))
+    declared, samples = rules.order, audit.sample(problem, rules)
+    rules, findings = audit.examine(rules, samples)
+    for finding in findings:
+        warnings.warn(str(finding), SweepWarning, stacklevel=2)
+    lanes = make_lanes(chosen, axes, numbers, rules, return_range)
+    plan = make_plan(problem, lanes, batch)
+    identity = trees.describe(
+        {
+            "env": {
+                "name": getattr(env, "name", env),
+                "version": getattr(env, "version", 0),
+                "params": params,
+            },
+            "restrictions": rules.names,
+            "declared_order": declared and sorted(declared),
+            "return_range": return_range,
+            "method_names": list(chosen),
+            "methods": {key: replace(method, episodes=None) for key, method in chosen.items()},
+            "grid": list(axes.items()),
+        }
+    )
+
+    directory = None if out is None else RunDirectory(Path(out))
+    with directory.locked() if directory else contextlib.nullcontext():
+        if directory:
+            directory.claim(identity, problem, rules, samples)
+            _check_keeps_seeds(directory.path, numbers)
+            plan.check_disk(directory.path)
+        monitor = Monitor(lanes, name, progress, callback)
+        if estimate:
+            time = datetime.timedelta(seconds=round(plan.estimate_seconds()))
+            monitor.bar.console.print(f"{name}: about {time} and {gibibytes(plan.memory)}.", markup=False)
+        collector = Collector(
+            problem,
+            {"method": list(chosen), **axes, "seed": numbers},
+            rules.names,
+            episodes=longest,
+            curves=any(lane.settings.learner.train_every is not None for lane in lanes),
+            evaluated=evaluate > 0,
+        )
+        outcomes = []
+        with (
+            monitor.bar,
+            contextlib.closing(_execute(plan, Worker(directory, evaluate, monitor.report))) as ends,
+        ):
+            for outcome in ends:
+                collector.add(outcome)
+                outcomes.append(outcome._replace(rows=outcome.rows[:0].copy()))
+            monitor.finish()
+
+        data = collector.dataset()
+        told = list(notices.notices(data, lanes, return_range))
+        config = identity | {
+            "name": name,
+            "order": sorted(rules.order or ()),
+            "episodes": {key: int(method.episodes or 0) for key, method in chosen.items()},
+            "seeds": list(numbers),
+            "evaluate": int(evaluate),
+            "warnings": [*map(str, findings), *told],
+            "versions": {library: metadata.version(library) for library in _LIBRARIES},
+            "backend": jax.default_backend(),
+        }
+        data.attrs["config"] = json.dumps(config)
+        example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), samples.after)
+        run = Run(data, problem, example, outcomes)
+        if directory:
+            run.save(directory.path)
+
+    if len(failed := notices.failures(data, lanes)) == len(lanes):
+        raise InputError(f"Every run failed. {failed[0]}.")
+    for notice in told:
+        warnings.warn(notice, SweepWarning, stacklevel=2)
+    return run
+
+
+def _check_keeps_seeds(path: Path, seeds: Sequence[int]) -> None:
+    if (path / FILE_NAME).exists() and (lost := set(load(path).config["seeds"]) - set(seeds)):
+        raise InputError(
+            f"{path} holds results for seeds {sorted(lost)}, which this run leaves out. "
+            "Nothing was changed. Include them, or choose another directory."
+        )
+
+
+def _execute(plan: Plan, worker: Worker) -> Generator[Outcome, None, None]:
+    """Run the plan on its threads. XLA releases the interpreter lock, so each fills a core."""
+    with ThreadPoolExecutor(plan.threads) as pool:
+        try:
+            for program in plan.programs:
+                pool.submit(program.compile)  # an error here is raised again by the program's first batch
+            for done in as_completed(pool.submit(worker.run, *batch) for batch in plan.batches):
+                yield from done.result()
+        finally:
+            worker.stop.set()
+            pool.shutdown(cancel_futures=True)

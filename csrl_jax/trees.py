@@ -1,0 +1,77 @@
+"""Pytrees as named arrays, and settings as JSON."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from csrl_jax.errors import InputError
+
+
+def _is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def to_arrays(tree: Any) -> dict[str, np.ndarray]:
+    """Each leaf on the host, under its path."""
+    return {
+        jax.tree_util.keystr(path): np.asarray(jax.random.key_data(x) if _is_key(x) else x)
+        for path, x in jax.tree.leaves_with_path(tree)
+    }
+
+
+def from_arrays(arrays: Mapping[str, np.ndarray], like: Any, source: object) -> Any:
+    """The inverse of `to_arrays`, for a tree with the structure, shapes and types of `like`."""
+
+    def leaf(path: Any, spec: Any) -> Any:
+        name = jax.tree_util.keystr(path)
+        found: Any = arrays.get(name)
+        if found is not None and _is_key(spec):
+            found = jax.random.wrap_key_data(found, dtype=spec.dtype)
+        if found is None or found.shape != spec.shape or found.dtype.itemsize != spec.dtype.itemsize:
+            raise InputError(f"{source} belongs to another configuration: its {name} does not fit.")
+        return (
+            found.view(spec.dtype) if found.dtype != spec.dtype else found
+        )  # NumPy stores bfloat16 as bytes
+
+    return jax.tree.map_with_path(leaf, like)
+
+
+def size_in_bytes(tree: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def describe(value: Any) -> Any:
+    """Settings as JSON data that is the same in every process. Large arrays become digests."""
+    if value is None or isinstance(value, str | bool | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        array = np.asarray(value)
+        return (
+            describe(array.tolist()) if array.size <= 16 else hashlib.sha256(array.tobytes()).hexdigest()[:16]
+        )
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        skipped = ("parent", "name") if isinstance(value, nn.Module) else ()
+        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.name not in skipped}
+        return {"type": type(value).__name__, **describe(fields)}
+    if isinstance(value, Mapping):
+        return {str(key): describe(item) for key, item in value.items()}
+    if isinstance(value, tuple | list | range):
+        return [describe(item) for item in value]
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
+    """Where two descriptions differ, in words. A setting that only `given` has is a later addition."""
+    if isinstance(stored, dict) and isinstance(given, dict):
+        for key in stored:
+            yield from differences(stored[key], given.get(key), f"{path}.{key}".lstrip("."))
+    elif stored != given:
+        yield f"{path} is {stored!r} there and {given!r} here"
