@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from csrl_jax.control import take
-from csrl_jax.learners.protocol import Learner
+from csrl_jax.learners.protocol import Learner, at_step
 from csrl_jax.problem import Problem
 from csrl_jax.restriction_sets import Restrictions
 from csrl_jax.team import Stream, stream_key
@@ -28,15 +28,15 @@ def greedy_returns(
             return restrictions.allowed(view, problem.num_actions)[0][k]
 
         def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            key, obs, env_state, allowed, total, _ = carry
+            key, obs, env_state, allowed, steps, total, _ = carry
             key, step_key = jax.random.split(key)
-            action = learner.greedy(state, problem.perceive(obs), allowed)
+            action = learner.greedy(at_step(learner, state, steps), problem.perceive(obs), allowed)
             view, reward, _, last = problem.step(step_key, env_state, action)
-            return key, view.obs, view.state, allowed_at(view), total + reward, last
+            return key, view.obs, view.state, allowed_at(view), steps + 1, total + reward, last
 
         key, reset_key = jax.random.split(stream_key(seed, Stream.EVALUATE, number))
         view = problem.reset(reset_key)
-        start = (key, view.obs, view.state, allowed_at(view), jnp.float32(0), jnp.bool(False))
+        start = (key, view.obs, view.state, allowed_at(view), jnp.int32(0), jnp.float32(0), jnp.bool(False))
         *_, total, last = lax.while_loop(lambda carry: ~carry[-1] & carry[3].any(), step, start)
         return jnp.where(last, total, jnp.nan)
 

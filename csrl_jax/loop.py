@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from csrl_jax.control import as_one_kernel, put, take
 from csrl_jax.experience import Transition
+from csrl_jax.learners.protocol import at_step
 from csrl_jax.problem import Problem
 from csrl_jax.rules import View
 from csrl_jax.team import Bandit, Episode, Learners, Stream, Team, new_episode
@@ -106,7 +107,8 @@ class Loop:
         """Act once with learner k, whose state is `actor`, and share the transition."""
         problem, team = self.problem, self.team
         seen = problem.perceive(world.obs)
-        choice = team.act(actor, seen, take(world.allowed, k), steps)
+        now = at_step(team.learner, actor, world.episode.steps)
+        choice = team.act(now, seen, take(world.allowed, k), steps)
         view, reward, terminated, last = problem.step(
             team.key(Stream.STEP, steps), world.env_state, choice.action
         )
@@ -156,12 +158,14 @@ class Loop:
     def finish(self, state: State, actor: Any) -> tuple[World, Bandit, Array]:
         """Conclude the episode that has just ended, and start the next. Also gives its record."""
         team, world, k, reports = self.team, state.world, state.bandit.chosen, state.learners.reports
-        final = team.act(actor, self.problem.perceive(world.obs), world.allowed[k], state.steps)
+        at_end = at_step(team.learner, actor, world.episode.steps)
+        final = team.act(at_end, self.problem.perceive(world.obs), world.allowed[k], state.steps)
         bootstrap = jnp.where(world.terminated | ~world.allowed[k].any(), 0.0, final.bootstrap)
         bandit, delta = team.conclude(state.bandit, world.episode, reports, bootstrap)
 
-        def greedy(obs: Any) -> Array:
-            return team.learner.greedy(actor, self.problem.perceive(obs), team.shapes.allowed(obs)[k])
+        def greedy(obs: Any, step: Any = None) -> Array:
+            now = at_step(team.learner, actor, step)
+            return team.learner.greedy(now, self.problem.perceive(obs), team.shapes.allowed(obs)[k])
 
         record = Record(
             raw_return=world.raw_return,

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from csrl_jax.learners.protocol import Learner
+from csrl_jax.learners.protocol import Learner, at_step
 from csrl_jax.restriction_sets import Restrictions
 from csrl_jax.rules import View
 
@@ -16,6 +16,8 @@ from csrl_jax.rules import View
 @dataclass(frozen=True, eq=False)
 class Policy:
     """Call it with a raw observation, and `state` or `info` if its rules read them.
+
+    A policy that depends on the step of the episode, as LSVI's does, also needs `step`, from 0.
 
     Attributes:
         restrictions: a set of one, with the hard mask.
@@ -35,13 +37,13 @@ class Policy:
         return self.restrictions.names[0]
 
     @cached_property
-    def _decide(self) -> Callable[[View], Array]:
-        def decide(view: View) -> Array:
+    def _decide(self) -> Callable[[View, Any], Array]:
+        def decide(view: View, step: Any) -> Array:
             seen = view.obs if self.scale_observation is None else self.scale_observation(view.obs)
             allowed = self.restrictions.allowed(view, self.num_actions)[0][0]
-            return self.learner.greedy(self.learner_state, seen, allowed)
+            return self.learner.greedy(at_step(self.learner, self.learner_state, step), seen, allowed)
 
         return jax.jit(decide)
 
-    def __call__(self, obs: Any, *, state: Any = None, info: Any = None) -> Array:
-        return self._decide(View(obs, state, info))
+    def __call__(self, obs: Any, *, state: Any = None, info: Any = None, step: Any = None) -> Array:
+        return self._decide(View(obs, state, info), step)

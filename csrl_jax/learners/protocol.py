@@ -38,11 +38,20 @@ class Report(NamedTuple):
     switches: Any = np.int32(0)
 
 
+def at_step(learner: "Learner", state: Any, step: Any) -> Any:
+    """What `act` and `greedy` take as `state` at an episode's `step`, counted from 0 (None if unknown)."""
+    return learner.at_step(state, step) if hasattr(learner, "at_step") else state
+
+
 class Learner(Protocol):
     """A frozen pytree of settings, sizes static and the rest traced, with pure methods.
 
     One whose `act` and `Memory.add` hold no matrix product, scatter or sort may set the attribute
     `scalar_steps = True`. On a CPU its steps are then compiled into a single kernel.
+
+    Two methods are optional. `at_step(state, step)` is for a policy that depends on the step of
+    the episode: `act` and `greedy` then get its result as their `state`. `check_task(env, params,
+    episodes)` raises `InputError` for a sweep that the learner's settings do not fit.
     """
 
     @property

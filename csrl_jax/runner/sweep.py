@@ -79,6 +79,7 @@ def sweep(
         scale_observation: a function, or bounds `(low, high)` to map to [-1, 1]. Rules see raw values.
         shape_reward: changes the reward that learners and the selector see. Results keep both.
         policy_value: gives the exact value of a greedy policy `obs -> action`, for every episode.
+            A policy that depends on the episode's step is called as `policy(obs, step)`.
         evaluate: greedy episodes to play with each learner after training.
         out: a directory for checkpoints and results. The same call resumes there, and one with
             more episodes or seeds extends the run.
@@ -110,10 +111,13 @@ def sweep(
     axes, numbers = grid_axes(grid), seed_numbers(seeds)
     longest = max(method.episodes or 0 for method in chosen.values())
     results_bytes(len(chosen) * math.prod(map(len, axes.values())) * len(numbers), longest, 0)
-    make_lanes(chosen, axes, numbers[:1], rules, return_range)  # bad settings fail before anything compiles
+    params = env.default_params if env_params is None else env_params
+    # Bad settings fail before anything compiles.
+    for lane in make_lanes(chosen, axes, numbers[:1], rules, return_range):
+        if hasattr(lane.settings.learner, "check_task"):
+            lane.settings.learner.check_task(env, params, lane.episodes)
 
     keep_compilations()
-    params = env.default_params if env_params is None else env_params
     problem = Problem(env, params, scaling.as_function(scale_observation), shape_reward, policy_value)
     name = name or str(getattr(env, "name", type(env).__name__))
     declared, samples = rules.order, audit.sample(problem, rules)
