@@ -1,11 +1,12 @@
 """Gymnax environments in pure JAX, usable without `csrl_jax`."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 from gymnax.environments.environment import Environment, EnvParams
 
-__all__ = ["make"]
+__all__ = ["factory", "make", "registered_envs"]
 
 _MODULES = {
     "Education-v0": "education",
@@ -13,10 +14,16 @@ _MODULES = {
     "LunarLander-v0": "lander",
     "Recommender-v0": "recommender",
 }
+registered_envs = tuple(_MODULES)
+
+
+def factory(name: str) -> Callable[..., tuple[Environment, EnvParams]]:
+    """Return the function that makes the named environment. Its parameters are the options."""
+    if name not in _MODULES:
+        raise ValueError(f"Unknown environment {name!r}. Choose from: {', '.join(_MODULES)}.")
+    return importlib.import_module(f"envs_jax.{_MODULES[name]}").make
 
 
 def make(name: str, **options: Any) -> tuple[Environment, EnvParams]:
     """Return `(env, params)` for the named environment. `HIV-v0` takes the option `group`."""
-    if name not in _MODULES:
-        raise ValueError(f"Unknown environment {name!r}. Choose from: {', '.join(_MODULES)}.")
-    return importlib.import_module(f"envs_jax.{_MODULES[name]}").make(**options)
+    return factory(name)(**options)
