@@ -1,6 +1,7 @@
 """Constraint Sampling RL, and LSVI-UCB under a switch budget, in pure JAX."""
 
 from csrl_jax.audit import check_rules
+from csrl_jax.callbacks import log_scalars
 from csrl_jax.elimination import Elimination
 from csrl_jax.errors import InputError, SweepWarning
 from csrl_jax.learners.dqn import DoubleDQN
@@ -27,6 +28,7 @@ __all__ = [
     "from_info",
     "from_state",
     "load",
+    "log_scalars",
     "prerequisites",
     "restrictions",
     "sweep",
