@@ -13,8 +13,8 @@ from jax import Array, lax
 
 from csrl_jax.control import as_one_kernel, put, take
 from csrl_jax.experience import Transition
-from csrl_jax.learners.protocol import at_step
-from csrl_jax.problem import Problem
+from csrl_jax.learners.protocol import Choice, at_step
+from csrl_jax.problem import Outcome, Problem
 from csrl_jax.rules import View
 from csrl_jax.team import Bandit, Episode, Learners, Stream, Team, new_episode
 
@@ -47,6 +47,12 @@ class World(NamedTuple):
     fallbacks: Array
     terminated: Array
     last: Array
+
+
+def first_world(view: View, allowed: Array, empty: Array) -> World:
+    """The world at an episode's start."""
+    no = jnp.bool(False)
+    return World(view.obs, view.state, allowed, empty, new_episode(), jnp.float32(0), jnp.int32(0), no, no)
 
 
 class State(NamedTuple):
@@ -92,11 +98,7 @@ class Loop:
 
     def reset(self, episodes: Array) -> World:
         view = self.problem.reset(self.team.key(Stream.RESET, episodes))
-        allowed, empty = self._masks(view)
-        no = jnp.bool(False)
-        return World(
-            view.obs, view.state, allowed, empty, new_episode(), jnp.float32(0), jnp.int32(0), no, no
-        )
+        return first_world(view, *self._masks(view))
 
     def init(self) -> State:
         return State(jnp.int32(0), jnp.int32(Status.HEALTHY), self.reset(jnp.int32(0)), *self.team.init())
@@ -105,17 +107,24 @@ class Loop:
         self, actor: Any, k: Array, world: World, store: Any, steps: Array, keep: Array
     ) -> tuple[World, Any]:
         """Act once with learner k, whose state is `actor`, and share the transition."""
+        choice = self.choose(actor, k, world, steps)
+        outcome = self.problem.step(self.team.key(Stream.STEP, steps), world.env_state, choice.action)
+        return self.absorb(k, world, store, choice, outcome, self._masks(outcome.view), keep)
+
+    def choose(self, actor: Any, k: Array, world: World, steps: Array) -> Choice:
+        """The action of learner k, whose state is `actor`."""
+        now = at_step(self.team.learner, actor, world.episode.steps)
+        return self.team.act(now, self.problem.perceive(world.obs), take(world.allowed, k), steps)
+
+    def absorb(
+        self, k: Array, world: World, store: Any, choice: Choice, outcome: Outcome, masks: Any, keep: Array
+    ) -> tuple[World, Any]:
+        """Share what `choice` led to. `masks` are `allowed` and `empty` at the next observation."""
         problem, team = self.problem, self.team
-        seen = problem.perceive(world.obs)
-        now = at_step(team.learner, actor, world.episode.steps)
-        choice = team.act(now, seen, take(world.allowed, k), steps)
-        view, reward, terminated, last = problem.step(
-            team.key(Stream.STEP, steps), world.env_state, choice.action
-        )
-        allowed, empty = self._masks(view)
+        (view, reward, terminated, last), (allowed, empty) = outcome, masks
         transition = Transition(
             step=world.episode.steps,
-            obs=seen,
+            obs=problem.perceive(world.obs),
             action=choice.action,
             reward=problem.shaped(reward),
             next_obs=problem.perceive(view.obs),
@@ -157,9 +166,13 @@ class Loop:
 
     def finish(self, state: State, actor: Any) -> tuple[World, Bandit, Array]:
         """Conclude the episode that has just ended, and start the next. Also gives its record."""
+        bandit, row = self.conclude(state, actor)
+        return self.reset(bandit.episodes), bandit, row
+
+    def conclude(self, state: State, actor: Any) -> tuple[Bandit, Array]:
+        """Measure, eliminate and select after an episode. Also gives its record."""
         team, world, k, reports = self.team, state.world, state.bandit.chosen, state.learners.reports
-        at_end = at_step(team.learner, actor, world.episode.steps)
-        final = team.act(at_end, self.problem.perceive(world.obs), world.allowed[k], state.steps)
+        final = self.choose(actor, k, world, state.steps)
         bootstrap = jnp.where(world.terminated | ~world.allowed[k].any(), 0.0, final.bootstrap)
         bandit, delta = team.conclude(state.bandit, world.episode, reports, bootstrap)
 
@@ -180,10 +193,10 @@ class Loop:
             loss=reports.loss,
             q=reports.q,
         )
-        row = jnp.concatenate([jnp.asarray(x).astype(jnp.float32).ravel() for x in record])
-        return self.reset(bandit.episodes), bandit, row
+        return bandit, jnp.concatenate([jnp.asarray(x).astype(jnp.float32).ravel() for x in record])
 
-    def _diagnose(self, state: State) -> Array:
+    def diagnose(self, state: State) -> Array:
+        """The seed's `Status`. The first cause found stays."""
         world, reports = state.world, state.learners.reports
         causes = {
             Status.NON_FINITE_RETURN: ~jnp.isfinite(world.raw_return + world.episode.reward),
@@ -215,7 +228,7 @@ class Loop:
             learners, store = team.learn(state.bandit, state.learners, state.store, state.steps, now)
             actor = take(learners.states, state.bandit.chosen)
             state = self.play(state._replace(learners=learners, store=store), actor, live)
-            state = state._replace(status=self._diagnose(state))
+            state = state._replace(status=self.diagnose(state))
             ended = state.world.last & (state.status == Status.HEALTHY)
             world, bandit, row = strategy.when(
                 ended, lambda _: self.finish(state, actor), (state.world, state.bandit, blank)
