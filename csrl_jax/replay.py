@@ -124,9 +124,9 @@ class Replay:
 
     def add(self, store: Buffer, transition: Transition, keep: Array) -> Buffer:
         t, slot = transition, self.next_slot(store)
-        row = _Row(
-            t.obs, t.next_obs, t.action, t.reward, t.terminated, t.last, store.heads, pack(t.next_allowed)
-        )
+        # Where the hard mask leaves no action, a target has no legal value to bootstrap from.
+        ends = t.terminated | ~t.next_allowed[0].any()
+        row = _Row(t.obs, t.next_obs, t.action, t.reward, ends, t.last, store.heads, pack(t.next_allowed))
         words = jnp.concatenate([_to_words(leaf) for leaf in jax.tree.leaves(row)])
         rings = store.rings.at[jnp.arange(len(store.heads)), store.heads % (self.capacity + 1)].set(
             slot, unique_indices=True, mode="promise_in_bounds"
