@@ -179,8 +179,7 @@ def sweep(
             "seeds": list(numbers),
             "evaluate": int(evaluate),
             "warnings": [*map(str, findings), *told],
-            "versions": {library: metadata.version(library) for library in _LIBRARIES},
-            "backend": jax.default_backend(),
+            **software(),
         }
         data.attrs["config"] = json.dumps(config)
         example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), samples.after)
@@ -193,6 +192,12 @@ def sweep(
     for notice in told:
         warnings.warn(notice, SweepWarning, stacklevel=2)
     return run
+
+
+def software() -> dict[str, Any]:
+    """The library versions and the backend, which every result records."""
+    versions = {library: metadata.version(library) for library in _LIBRARIES}
+    return {"versions": versions, "backend": jax.default_backend()}
 
 
 def _check_keeps_seeds(path: Path, seeds: Sequence[int]) -> None:
