@@ -8,6 +8,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from csrl_jax.errors import InputError
@@ -40,6 +41,10 @@ def from_arrays(arrays: Mapping[str, np.ndarray], like: Any, source: object) -> 
         )  # NumPy stores bfloat16 as bytes
 
     return jax.tree.map_with_path(leaf, like)
+
+
+def is_finite(tree: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
 
 
 def size_in_bytes(tree: Any) -> int:
