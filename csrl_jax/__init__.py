@@ -1,9 +1,11 @@
 """Constraint Sampling RL, and LSVI-UCB under a switch budget, in pure JAX."""
 
+from csrl_jax.agent.agent import Agent
 from csrl_jax.audit import check_rules
 from csrl_jax.callbacks import log_scalars
 from csrl_jax.elimination import Elimination
 from csrl_jax.errors import InputError, SweepWarning
+from csrl_jax.export import load_policy
 from csrl_jax.learners.dqn import DoubleDQN
 from csrl_jax.learners.rainbow import Rainbow
 from csrl_jax.restriction_sets import restrictions
@@ -15,6 +17,7 @@ from csrl_jax.selection import UCB
 
 __all__ = [
     "UCB",
+    "Agent",
     "DoubleDQN",
     "Elimination",
     "InputError",
@@ -28,6 +31,7 @@ __all__ = [
     "from_info",
     "from_state",
     "load",
+    "load_policy",
     "log_scalars",
     "prerequisites",
     "restrictions",

@@ -1,0 +1,478 @@
+"""`Agent`: the loop of `sweep`, with the caller in the environment's place."""
+
+import json
+import math
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from csrl_jax import audit, files, scaling, trees
+from csrl_jax.agent import logs, spaces
+from csrl_jax.agent.history import as_result
+from csrl_jax.agent.probes import Probes
+from csrl_jax.agent.senses import Senses, count_rows
+from csrl_jax.agent.steps import Arrival, Logged, Sight, Steps
+from csrl_jax.elimination import Elimination
+from csrl_jax.errors import InputError, SweepWarning, check_count, check_range
+from csrl_jax.experience import Shapes
+from csrl_jax.inputs import as_array, fields_of, read_mask
+from csrl_jax.learners.dqn import DoubleDQN
+from csrl_jax.learners.protocol import Learner
+from csrl_jax.loop import Status
+from csrl_jax.policy import Policy
+from csrl_jax.problem import Problem
+from csrl_jax.restriction_sets import Restrictions, restrictions
+from csrl_jax.results.result import Result
+from csrl_jax.rules import View
+from csrl_jax.runner.collect import CAUSES
+from csrl_jax.runner.methods import Lane, Method, make_settings
+from csrl_jax.runner.program import keep_compilations
+from csrl_jax.selection import UCB, Selector
+
+FORMAT_VERSION = 1
+_CHUNK = 256
+
+
+class Pending(NamedTuple):
+    """An outcome that is not stored yet, because the next `act` may narrow its hard `mask: bool[A]`."""
+
+    arrival: Arrival
+    mask: np.ndarray
+
+
+class Progress(NamedTuple):
+    """Where the conversation stands.
+
+    Attributes:
+        steps, length: outcomes observed, in all and in this episode.
+        awaiting: an action has been given, and its outcome not yet observed.
+        masked: masks have been passed by hand, at any time.
+        owes_mask: the last `act` had a mask, and no mask is known for the state that it led to.
+        bursts: bursts of updates made on logs.
+    """
+
+    steps: int = 0
+    length: int = 0
+    awaiting: bool = False
+    masked: bool = False
+    owes_mask: bool = False
+    bursts: int = 0
+
+
+class Agent:
+    """CSRL for a Gymnasium environment or a live system. Call `act` and `observe` in turn.
+
+    A call that raises `InputError` changes nothing. Settings that `sweep` also has mean the same.
+
+    Args:
+        observations: a Gymnasium space, or an example: an array, or dicts and tuples of arrays.
+        actions: a `Discrete` space, or a count. Entry i of a mask stands for action `start + i`.
+        rules: from `restrictions`; by default only `U`.
+        scale_observation: by default, deep learners see the discrete parts of a space one-hot.
+        example_state: an example of the `state` that rules made by `from_state` read.
+    """
+
+    def __init__(
+        self,
+        observations: Any,
+        actions: Any,
+        rules: Restrictions | None = None,
+        *,
+        seed: int = 0,
+        learner: Learner | None = None,
+        selector: Selector | None = None,
+        elimination: Elimination | None = None,
+        return_range: tuple[float, float] | None = None,
+        scale_observation: scaling.Scaling = None,
+        shape_reward: Callable[[jax.Array], jax.Array] | None = None,
+        example_state: Any = None,
+        name: str = "Agent",
+    ):
+        rules = restrictions() if rules is None else rules
+        if not isinstance(rules, Restrictions):
+            raise InputError(
+                f"`rules` must come from csrl_jax.restrictions(...), not be a {type(rules).__name__}."
+            )
+        check_count("seed", seed, 0)
+        if return_range is not None:
+            check_range("return_range", return_range)
+        method = Method(None, True, learner or DoubleDQN(), selector or UCB(), elimination or Elimination())
+        settings = make_settings(method, seed, return_range)
+        size, self._first_action = spaces.actions_of(actions)
+        scale = scaling.as_function(scale_observation)
+        if scale is None and settings.learner.train_every is not None:
+            scale = spaces.one_hot_encoder(observations)
+
+        keep_compilations()
+        problem = Problem(None, None, scale, shape_reward)
+        self._senses = Senses(problem, rules, size, observations, example_state)
+        obs = self._senses.spec.obs
+        seen = jax.eval_shape(problem.perceive, obs)
+        self._shapes = Shapes(seen, size, len(rules), lambda obs: rules.allowed(View(obs), size)[0])
+        self._shaped = None if shape_reward is None else jax.jit(problem.shaped)
+        self._name, self._return_range, self._settings = name, return_range, jax.device_put(settings)
+        self._identity = trees.describe(
+            {
+                "env": {
+                    "name": "Agent",
+                    "observations": {f.name: f"{f.dtype}{list(f.shape)}" for f in fields_of({"obs": obs})},
+                    "actions": size,
+                    "first_action": self._first_action,
+                },
+                "restrictions": rules.names,
+                "declared_order": rules.order and sorted(rules.order),
+                "return_range": return_range,
+                "methods": {"csrl": method},
+                "seeds": [seed],
+            }
+        )
+        self._rules, self._progress = rules, Progress()
+        self._steps = Steps(problem, rules, self._shapes, obs)
+        self._moving, self._resting = self._steps.init(self._settings)
+        self._find_actor()
+        self._pending: Pending | None = None
+        self._rows: list[np.ndarray] = []
+        self._told: list[str] = []
+        self._probes = Probes()
+
+    @property
+    def episodes(self) -> int:
+        """The number of finished episodes."""
+        return len(self._rows)
+
+    @property
+    def restriction(self) -> str:
+        """The name of the restriction that acts in this episode, or in the next if none is under way."""
+        return self._rules.names[int(self._resting.bandit.chosen)]
+
+    @property
+    def active(self) -> list[str]:
+        """The names of the restrictions that have not been dropped."""
+        return [self._rules.names[k] for k in np.flatnonzero(self._resting.bandit.active)]
+
+    @property
+    def awaits_outcome(self) -> bool:
+        """Whether the next call must be `observe`."""
+        return self._progress.awaiting
+
+    def act(self, obs: Any, info: Any = None, *, state: Any = None, mask: Any = None) -> int:
+        """Choose an action, exploring inside the episode's restriction.
+
+        Args:
+            obs: the raw observation.
+            info, state: for rules that read them. Within an episode, those given to `observe`
+                still hold if the observation is the same.
+            mask: `bool[A]`, a hard mask for this decision. The last transition's target obeys it too.
+        """
+        if self._progress.awaiting:
+            raise InputError("`act` was called twice. First pass the last action's outcome to `observe`.")
+        pending, given = self._pending, read_mask(mask, self._shapes.num_actions)
+        if pending is not None:
+            given &= pending.mask
+        sight = self._sight(obs, state, info).under(given)
+        if not sight.masks[-1].any():
+            advice = " If that ends the episode, call `truncate` with this mask." if pending else ""
+            raise InputError(f"The hard mask allows no action at this observation.{advice}")
+
+        arrival = pending and pending.arrival._replace(sight=pending.arrival.sight.under(given))
+        masked = mask is not None or not given.all()
+        self._advance(awaiting=True, owes_mask=masked, masked=self._progress.masked or masked)
+        steps, length = self._progress[:2]
+        if self._steps.is_update_time(self._settings, steps=steps, length=length):
+            if arrival is not None:
+                self._turn(arrival, None)
+            self._learn(steps, 1)
+            arrival = None
+        self._turn(arrival, sight)
+        return int(self._moving.choice.action) + self._first_action
+
+    def observe(
+        self,
+        obs: Any,
+        reward: Any,
+        terminated: Any = False,
+        truncated: Any = False,
+        info: Any = None,
+        *,
+        state: Any = None,
+        mask: Any = None,
+    ) -> None:
+        """Take in what the last action led to, in the order of Gymnasium's `step`.
+
+        Args:
+            obs: the true next observation, never that of a reset.
+            terminated: the task has ended, so nothing more can be earned.
+            truncated: the episode was cut short, so its last state still has a value.
+            info, state: for rules that read them.
+            mask: the hard mask at `obs`. It may wait for the next `act`, unless `truncated`.
+        """
+        if not self._progress.awaiting:
+            raise InputError("`observe` takes the outcome of an action. Call `act` first.")
+        value = as_array("reward", reward, (), np.float32)
+        if not math.isfinite(value) or (self._shaped and not math.isfinite(self._shaped(value))):
+            raise InputError(f"The reward must be finite, before and after `shape_reward`, not {reward!r}.")
+        ended = bool(as_array("terminated", terminated, (), bool))
+        last = bool(as_array("truncated", truncated, (), bool)) or ended
+        given, view = read_mask(mask, self._shapes.num_actions), self._senses.view(obs, state, info)
+        self._check_has_info(view)
+        masks = self._senses.masks(view)
+        if not last and not (masks[-1] & given).any():
+            raise InputError("The hard mask allows no action at this observation, so the episode must end.")
+        if last and not ended:
+            self._check_last_mask(mask)
+
+        self._probes.offer(view, value)
+        self._pending = Pending(
+            Arrival(Sight(view.obs, masks), np.array([value, ended, last], np.float32)), given
+        )
+        before = self._progress
+        self._advance(
+            steps=before.steps + 1,
+            length=before.length + 1,
+            awaiting=False,
+            masked=before.masked or mask is not None,
+            owes_mask=before.owes_mask and mask is None,
+        )
+        if last:
+            self._conclude(self._pending)
+
+    def truncate(self, *, mask: Any = None) -> None:
+        """End the episode at the last observation, as if `observe` had been told `truncated`."""
+        if self._progress.awaiting:
+            raise InputError("An action awaits its outcome. Pass that to `observe`, with `truncated=True`.")
+        if self._pending is not None:
+            given = read_mask(mask, self._shapes.num_actions) & self._pending.mask
+            self._check_last_mask(mask)
+            arrival = self._pending.arrival
+            self._conclude(
+                Pending(arrival._replace(signals=np.append(arrival.signals[:2], np.float32(1))), given)
+            )
+
+    def check_rules(
+        self, observations: Any, *, info: Any = None, state: Any = None, mask: Any = None
+    ) -> list[audit.Finding]:
+        """Report likely mistakes in the rules, and infer their order, or verify a declared one.
+
+        Each argument has one entry per sampled state: a list, or arrays with a leading axis.
+        """
+        if not (size := count_rows(observations)):
+            raise InputError(
+                "`observations` must be a list of observations, or arrays with one row for each."
+            )
+        columns = {"obs": observations, "info": info, "state": state, "mask": mask}
+        sights = self._senses.survey(size, columns).sights
+        rules, findings = self._examine(sights, np.full(size, -1))
+        self._advance(rules=rules)
+        self._told += map(str, findings)
+        return findings
+
+    def learn_from(self, log: Any, *, updates: int = 0) -> dict[str, int]:
+        """Store logged transitions, between episodes. They also serve `check_rules`, which warns.
+
+        Args:
+            log: a data frame or a dict of columns: `obs`, `action`, `reward`, `next_obs`,
+                `terminated`, and optionally `truncated`, `step`, and `mask`, `info` and `state`,
+                each with its `next_` twin.
+            updates: gradient updates for each deep learner to make now, rounded up to whole bursts.
+
+        Returns:
+            The number of transitions that each restriction allows, and so received.
+        """
+        if self._progress.awaiting or self._pending is not None:
+            raise InputError("A log can be added only between episodes. Finish this one, or `truncate` it.")
+        check_count("updates", updates, 0)
+        logged, shared, owner, examples = logs.read_log(self._senses, log, self._first_action)
+        rules, findings = self._examine(logged.sight, owner)
+
+        self._advance(rules=rules, masked=self._progress.masked or "mask" in log)
+        ready = self._remember(logged)
+        for example in examples:
+            self._probes.offer(*example)
+        notes = [str(finding) for finding in findings]
+        if illegal := int((~logged.sight.masks[np.arange(len(owner)), -1, logged.action]).sum()):
+            notes.append(f"{illegal:,} logged actions break the hard mask. No learner received them.")
+        learner: Any = self._settings.learner
+        if updates and learner.train_every is not None:
+            idle = ~ready & ~self._steps.restrictions.single_action
+            if names := [rules.names[k] for k in np.flatnonzero(idle)]:
+                notes.append(f"{names} allow fewer transitions than learner.warmup, and were not updated.")
+            self._practise(math.ceil(updates / getattr(learner, "updates", 1)))
+        for note in notes:
+            self._tell(note)
+        return dict(zip(rules.names, shared.sum(0).tolist(), strict=True))
+
+    def result(self) -> Result:
+        """The finished episodes, as the result of a sweep with one method and one seed."""
+        if not self._rows:
+            raise InputError("There is no result yet: no episode has finished.")
+        settings, resting = jax.device_get(self._settings), self._resting
+        lane = Lane((0, 0), "csrl", {}, self._rules, settings, self.episodes)
+        config = self._identity | {"name": self._name, "warnings": self._told}
+        status, best = Status(int(resting.status)), int(resting.bandit.best)
+        return as_result(self._senses.problem, lane, np.stack(self._rows), status, best, config)
+
+    def policy(self, restriction: str | None = None) -> Policy:
+        """A snapshot of one learner's greedy policy; by default the active one that lately did best."""
+        if status := Status(int(self._resting.status)):
+            raise InputError(f"There is no policy: {CAUSES[status]}.")
+        name = self._rules.names[int(self._resting.bandit.best)] if restriction is None else restriction
+        rules, example = self._rules.only(name), self._senses.spec
+        if "info" in rules.reads:
+            if not self._probes.kept:
+                raise InputError("A rule reads `info`, and the agent has seen none. First take a step.")
+            info = self._probes.kept[-1][0].info
+            example = example._replace(
+                info=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), info)
+            )
+        return Policy(
+            learner=jax.device_get(self._settings.learner),
+            learner_state=self._steps.actor(
+                self._resting.learners.states, np.int32(self._rules.names.index(name))
+            )[0],
+            restrictions=rules,
+            num_actions=self._shapes.num_actions,
+            scale_observation=self._senses.problem.scale_observation,
+            example=example,
+            first_action=self._first_action,
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write everything to one `.npz` file, atomically, at any point of an episode."""
+        probes, about_probes = self._probes.stored(self._senses)
+        arrays = trees.to_arrays({"moving": self._moving, "resting": self._resting, "pending": self._pending})
+        meta = {
+            "identity": self._identity,
+            "progress": self._progress._asdict(),
+            "pending": self._pending is not None,
+            "order": None if self._rules.order is None else sorted(self._rules.order),
+            "warnings": self._told,
+            "probes": about_probes,
+        }
+        rows = np.array(self._rows, np.float32)
+        files.save_arrays(Path(path), "saved agent", FORMAT_VERSION, {"rows": rows, **arrays, **probes}, meta)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Go on from a saved agent, which must have had the same settings and rules as this one."""
+        arrays, meta = files.load_arrays(Path(path), "saved agent", FORMAT_VERSION)
+
+        def refuse(found: list[str]) -> None:
+            if found:
+                raise InputError(f"{path} holds another agent: {'; '.join(found[:3])}. Nothing was changed.")
+
+        refuse(list(trees.differences(meta["identity"], json.loads(json.dumps(self._identity)))))
+        probes = Probes.restore(self._senses, arrays, meta["probes"], path)
+        refuse(list(probes.differences(self._senses, arrays)))
+        masks = np.empty((len(self._rules) + 1, self._shapes.num_actions), bool)
+        pending = Pending(Arrival(Sight(self._senses.spec.obs, masks), np.empty(3, np.float32)), masks[0])
+        like = {
+            "moving": self._moving,
+            "resting": self._resting,
+            "pending": pending if meta["pending"] else None,
+        }
+        found = trees.from_arrays(arrays, like, path)
+
+        self._moving, self._resting = jax.device_put((found["moving"], found["resting"]), may_alias=False)
+        self._pending, self._probes = found["pending"], probes
+        self._rows, self._told = list(arrays["rows"]), meta["warnings"]
+        order = None if meta["order"] is None else frozenset(map(tuple, meta["order"]))
+        self._advance(rules=replace(self._rules, order=order), **meta["progress"])
+        self._find_actor()
+
+    def _sight(self, obs: Any, state: Any, info: Any) -> Sight:
+        reads, earlier = self._senses.reads, self._pending and self._pending.arrival.sight
+        news = ("state" in reads and state is not None) or ("info" in reads and info is not None)
+        if earlier and not news and self._senses.is_same(obs, earlier.obs):
+            return earlier
+        view = self._senses.view(obs, state, info)
+        if earlier:
+            self._check_has_info(view)
+        return Sight(view.obs, self._senses.masks(view))
+
+    def _check_has_info(self, view: View) -> None:
+        if view.info is None and "info" in self._senses.reads:
+            raise InputError("A rule reads `info`: pass it. `at_reset` serves only an episode's first step.")
+
+    def _check_last_mask(self, mask: Any) -> None:
+        if mask is None and self._progress.owes_mask:
+            raise InputError(
+                "`act` was given a mask, and the value of a truncated episode's last state depends on "
+                "the mask there. Pass it as `mask`."
+            )
+
+    def _advance(self, rules: Restrictions | None = None, **changes: Any) -> None:
+        """Note what has changed, and build new programs if that changes what they assume."""
+        before, self._progress = self._progress, self._progress._replace(**changes)
+        if rules is None and before.masked == self._progress.masked:
+            return
+        self._rules = rules = rules or self._rules
+        if self._progress.masked and rules.single_action.any():
+            # A mask may veto a rule's only action, so its learner has something to learn after all.
+            loosened = [rule and replace(rule, single_action=False) for rule in rules.rules]
+            rules = replace(rules, rules=tuple(loosened))
+        built = self._steps.restrictions
+        if (rules.looser != built.looser).any() or (rules.single_action != built.single_action).any():
+            self._steps = Steps(self._senses.problem, rules, self._shapes, self._senses.spec.obs)
+
+    def _examine(self, sights: Sight, owner: np.ndarray) -> tuple[Restrictions, list[audit.Finding]]:
+        samples = audit.Samples(sights.obs, owner, sights.masks[:, :-1], sights.masks[:, -1])
+        rules, findings = audit.examine(self._senses.rules, samples)
+        if self._rules.order is not None and rules.order is not None:
+            rules = replace(rules, order=rules.order & self._rules.order)  # it must hold on all samples
+        return rules, findings
+
+    def _find_actor(self) -> None:
+        self._actor = self._steps.actor(self._resting.learners.states, self._resting.bandit.chosen)
+
+    def _turn(self, arrival: Arrival | None, sight: Sight | None) -> None:
+        self._moving = self._steps.turn(self._settings, self._actor, self._moving, arrival, sight)
+        self._pending = None
+
+    def _learn(self, first: int, count: int) -> None:
+        moving, resting = self._moving, self._resting
+        learners, store, self._actor = self._steps.learn(
+            self._settings, resting.bandit, resting.learners, moving.store, np.int32(first), np.int32(count)
+        )
+        self._moving, self._resting = moving._replace(store=store), resting._replace(learners=learners)
+
+    def _practise(self, bursts: int) -> None:
+        """Updates on a log. They take their randomness from negative steps, which acting never reaches."""
+        for done in range(0, bursts, _CHUNK):
+            count = min(_CHUNK, bursts - done)
+            self._advance(bursts=self._progress.bursts + count)
+            self._learn(-self._progress.bursts, count)
+            jax.block_until_ready(self._actor)
+
+    def _remember(self, logged: Logged) -> np.ndarray:
+        size = len(logged.action)
+        for start in range(0, size, _CHUNK):
+            at = np.minimum(np.arange(start, start + _CHUNK), size - 1)
+            chunk, count = jax.tree.map(lambda x, at=at: x[at], logged), np.int32(min(_CHUNK, size - start))
+            store, ready = self._steps.remember(self._settings, self._moving.store, chunk, count)
+            self._moving = self._moving._replace(store=store)
+        return np.asarray(ready)
+
+    def _conclude(self, pending: Pending) -> None:
+        self._turn(pending.arrival._replace(sight=pending.arrival.sight.under(pending.mask)), None)
+        moving, before = self._moving, self._resting
+        world, status, bandit, row = self._steps.conclude(
+            self._settings, self._actor, moving.steps, moving.world, before
+        )
+        self._moving, self._resting = (
+            moving._replace(world=world),
+            before._replace(status=status, bandit=bandit),
+        )
+        self._rows.append(np.array(row))
+        self._advance(length=0, owes_mask=False)
+        self._find_actor()
+        if int(status) != int(before.status):
+            self._tell(f"In episode {self.episodes}, {CAUSES[Status(int(status))]}. Actions stay legal.")
+
+    def _tell(self, note: str) -> None:
+        self._told.append(note)
+        warnings.warn(note, SweepWarning, stacklevel=3)

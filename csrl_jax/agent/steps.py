@@ -1,0 +1,159 @@
+"""The loop's steps as separate programs, with the environment left to the caller."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from csrl_jax.control import Strategy, take
+from csrl_jax.experience import Shapes
+from csrl_jax.learners.protocol import Choice
+from csrl_jax.loop import Loop, State, Status, World, first_world
+from csrl_jax.masks import with_fallback
+from csrl_jax.problem import Outcome, Problem
+from csrl_jax.restriction_sets import Restrictions
+from csrl_jax.rules import View
+from csrl_jax.runner.program import compiler_options
+from csrl_jax.team import Bandit, Episode, Learners, Settings, Team
+
+
+class Sight(NamedTuple):
+    """A raw observation, and its `masks: bool[K + 1, A]`: as written, then the hard one."""
+
+    obs: Any
+    masks: Any
+
+    def under(self, mask: np.ndarray) -> "Sight":
+        """With one more hard mask, `bool[..., A]`."""
+        masks = self.masks.copy()
+        masks[..., -1, :] &= mask
+        return Sight(self.obs, masks)
+
+    def allowed(self) -> tuple[Array, Array]:
+        return with_fallback(self.masks[:-1], self.masks[-1])
+
+
+class Arrival(NamedTuple):
+    """Where an action led. `signals` is `float[3]`, one transfer for: reward, terminated, last."""
+
+    sight: Sight
+    signals: Any
+
+    def outcome(self) -> Outcome:
+        return Outcome(View(self.sight.obs), self.signals[0], self.signals[1] > 0, self.signals[2] > 0)
+
+
+class Logged(NamedTuple):
+    """Transitions from a log, stacked. `step` counts from each episode's start."""
+
+    sight: Sight
+    step: Any
+    action: Any
+    arrival: Arrival
+
+
+class Moving(NamedTuple):
+    """What changes at every step. `choice` is the latest action."""
+
+    steps: Array
+    world: World
+    choice: Choice
+    store: Any
+
+
+class Resting(NamedTuple):
+    """What changes only at updates and between episodes."""
+
+    status: Array
+    bandit: Bandit
+    learners: Learners
+
+
+class Steps:
+    """Every program takes the traced settings first, and consumes the states that it replaces."""
+
+    def __init__(self, problem: Problem, restrictions: Restrictions, shapes: Shapes, obs: Any):
+        self.problem, self.restrictions, self._shapes, self._obs = problem, restrictions, shapes, obs
+        jit = functools.partial(jax.jit, compiler_options=compiler_options())
+        self.init = jax.jit(self._init)
+        self.actor = jax.jit(self._actor)
+        self.turn = jit(self._turn, donate_argnames="moving")
+        self.learn = jit(self._learn, donate_argnames=("learners", "store"))
+        self.conclude = jit(self._conclude)
+        self.remember = jit(self._remember, donate_argnames="store")
+
+    def loop(self, settings: Settings) -> Loop:
+        return Loop(self.problem, Team(settings, self.restrictions, self._shapes, Strategy()))
+
+    def is_update_time(self, settings: Settings, *, steps: int, length: int) -> bool:
+        """Whether to learn before the agent's step `steps`, which is its episode's step `length`."""
+        counts: Any = (Episode(length, None, None, None), steps)  # type: ignore[arg-type]
+        return bool(self.loop(settings).team.is_update_time(*counts))
+
+    def _blank(self) -> tuple[World, Choice]:
+        obs = jax.tree.map(jnp.zeros_like, self._obs)
+        masks = jnp.ones((len(self.restrictions) + 1, self._shapes.num_actions), bool)
+        choice = Choice(jnp.int32(0), jnp.float32(0), jnp.float32(0))
+        return first_world(View(obs), *Sight(obs, masks).allowed()), choice
+
+    def _init(self, settings: Settings) -> tuple[Moving, Resting]:
+        bandit, learners, store = self.loop(settings).team.init()
+        return Moving(jnp.int32(0), *self._blank(), store), Resting(
+            jnp.int32(Status.HEALTHY), bandit, learners
+        )
+
+    def _actor(self, states: Any, k: Array) -> tuple[Any, Array]:
+        return take(states, k), k
+
+    def _turn(
+        self, settings: Settings, actor: Any, moving: Moving, arrival: Arrival | None, sight: Sight | None
+    ) -> Moving:
+        """Share the last action's `arrival`, then choose at `sight`. Either may be left out."""
+        loop, (actor, k), (steps, world, choice, store) = self.loop(settings), actor, moving
+        if arrival is not None:
+            masks, keep = arrival.sight.allowed(), jnp.bool(True)
+            world, store = loop.absorb(k, world, store, choice, arrival.outcome(), masks, keep)
+            steps += 1
+        if sight is not None:
+            allowed, empty = sight.allowed()
+            world = world._replace(obs=sight.obs, allowed=allowed, empty=empty)
+            choice = loop.choose(actor, k, world, steps)
+        return Moving(steps, world, choice, store)
+
+    def _learn(
+        self, settings: Settings, bandit: Bandit, learners: Learners, store: Any, first: Array, count: Array
+    ) -> tuple[Learners, Any, Any]:
+        """`count` bursts of updates, with the randomness of the steps from `first`. Also the new actor."""
+        team = self.loop(settings).team
+        learners, store = lax.fori_loop(
+            0,
+            count,
+            lambda i, carry: team.learn(bandit, *carry, first + i, jnp.bool(True)),
+            (learners, store),
+        )
+        return learners, store, self._actor(learners.states, bandit.chosen)
+
+    def _conclude(
+        self, settings: Settings, actor: Any, steps: Array, world: World, resting: Resting
+    ) -> tuple[World, Array, Bandit, Array]:
+        """A fresh world, the status, the next bandit, and the record of the episode that has ended."""
+        loop = self.loop(settings)
+        state = State(steps, resting.status, world, resting.bandit, resting.learners, None)
+        return self._blank()[0], loop.diagnose(state), *loop.conclude(state, actor[0])
+
+    def _remember(self, settings: Settings, store: Any, logged: Logged, count: Array) -> tuple[Any, Array]:
+        """Share the first `count` logged transitions. Also says which learners are ready, `bool[K]`."""
+        loop, (blank, choice) = self.loop(settings), self._blank()
+
+        def add(i: Array, store: Any) -> Any:
+            sight, step, action, arrival = take(logged, i)
+            episode = blank.episode._replace(steps=step)
+            world = blank._replace(obs=sight.obs, allowed=sight.allowed()[0], episode=episode)
+            taken, masks = choice._replace(action=action), arrival.sight.allowed()
+            return loop.absorb(jnp.int32(0), world, store, taken, arrival.outcome(), masks, jnp.bool(True))[1]
+
+        store = lax.fori_loop(0, count, add, store)
+        return store, loop.team.memory.ready(store)
