@@ -104,18 +104,22 @@ def fly_box2d(policy: Policy, episodes: int) -> Episodes:
 
 
 _ENV, _PARAMS = lander.make()
-_start = jax.jit(jax.vmap(lambda heights, push: _ENV.start(heights=heights, push=push, params=_PARAMS)))
-_step = jax.jit(jax.vmap(lambda state, action, noise: _ENV.transition(state, action, noise, _PARAMS)))
+start_batch = jax.jit(
+    jax.vmap(
+        lambda heights, push, params: _ENV.start(heights=heights, push=push, params=params), (0, 0, None)
+    )
+)
+step_batch = jax.jit(jax.vmap(_ENV.transition, (0, 0, 0, None)))
 
 
 def fly_ours(policy: Policy, episodes: int) -> Episodes:
     draws = [gymnasium_draws(seed, _PARAMS.max_steps_in_episode) for seed in range(episodes)]
     heights, pushes, dispersions = (np.stack(part) for part in zip(*draws, strict=True))
-    obs, state = _start(heights, pushes)
+    obs, state = start_batch(heights, pushes, _PARAMS)
     result = Episodes(np.zeros(episodes), np.zeros(episodes, bool), np.zeros(episodes, int))
     flying = np.ones(episodes, bool)
     for noise in dispersions.swapaxes(0, 1):
-        obs, state, *outcome, _ = _step(state, policy(np.asarray(obs)), noise)
+        obs, state, *outcome, _ = step_batch(state, policy(np.asarray(obs)), noise, _PARAMS)
         reward, terminated = map(np.asarray, outcome)
         result.returns[flying] += reward[flying]
         result.landed[flying] = (terminated & (reward == 100))[flying]

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from envs_jax.lander import world
-from envs_jax.lander.vector import Scalar, Vec, clamp, select, stack, take
+from envs_jax.lander.vector import Scalar, Vec, clamp, maximum, minimum, select, stack, take
 
 FAR = 1e3
-# A foot is within 1.14 of the pivot, and no slope exceeds 1.1: (1.14 + TOUCH_GAP) * hypot(1, 1.1), rounded up.
-_REACH = 1.75
+# The furthest that a point can be from the pivot or a leg's centre and still touch the craft or that leg.
+_CRAFT_REACH = 1.14 + world.TOUCH_GAP
+_LEG_REACH = 0.28 + world.TOUCH_GAP
 _ALL_EDGES = (1 << world.NUM_EDGES) - 1
 
 
@@ -58,37 +59,49 @@ def edges_near(terrain: jax.Array, pivot: Vec, centre: Vec) -> Edge:
 def within_reach(terrain: jax.Array, pivot: Vec) -> Scalar:
     """Return false only if no part of the craft can be touching the ground."""
 
-    def height(x: Scalar) -> Scalar:
-        place = clamp((x + world.WIDTH / 2) / world.EDGE_WIDTH, 0, world.NUM_EDGES)
-        index = jnp.minimum(place.astype(jnp.int32), world.NUM_EDGES - 1)
-        return terrain[index] + (terrain[index + 1] - terrain[index]) * (place - index)
+    def near_edge_below(x: Scalar) -> Scalar:
+        index = clamp(((x + world.WIDTH / 2) / world.EDGE_WIDTH).astype(jnp.int32), 0, world.NUM_EDGES - 1)
+        slope = (terrain[index + 1] - terrain[index]) / world.EDGE_WIDTH
+        above = pivot.y - terrain[index] - slope * (pivot.x + world.WIDTH / 2 - index * world.EDGE_WIDTH)
+        return above < _CRAFT_REACH * jnp.sqrt(1 + slope * slope)
 
-    return pivot.y - height(pivot.x) < _REACH
+    return functools.reduce(jnp.logical_or, [near_edge_below(pivot.x + i * _CRAFT_REACH) for i in (-1, 0, 1)])
 
 
 def hull_gap(edges: Edge, rotation: Vec) -> Scalar:
-    """Return the hull's distance from the ground along the axis that separates them best."""
+    """Return the hull's distance from the ground, or any lower bound on it that exceeds `TOUCH_GAP`."""
     outline = world.HULL_OUTLINE
+
+    def along_faces(gap: Scalar, start: Vec, end: Vec) -> Scalar:
+        for corner, following in zip(outline, outline[1:] + outline[:1], strict=True):
+            face = corner - following
+            out = face.perp() * (1 / math.hypot(face.x, face.y))
+            gap = maximum(gap, minimum(out.dot(start), out.dot(end)) - out.dot(corner))
+        return gap
 
     def gap_to(edge: Edge) -> Scalar:
         start, end = edge.start.unrotate(rotation), edge.end.unrotate(rotation)
         up = edge.tangent.perp().unrotate(rotation)
-        gap = functools.reduce(jnp.minimum, [up.dot(corner) for corner in outline]) - up.dot(start)
-        for corner, following in zip(outline, outline[1:] + outline[:1], strict=True):
-            face = corner - following
-            out = face.perp() * (1 / math.hypot(face.x, face.y))
-            gap = jnp.maximum(gap, jnp.minimum(out.dot(start), out.dot(end)) - out.dot(corner))
-        return jnp.where(edge.bit > 0, gap, FAR)
+        gap = functools.reduce(minimum, [up.dot(corner) for corner in outline]) - up.dot(start)
+        gap = jnp.where(edge.bit > 0, gap, FAR)
+        return jax.lax.cond(gap <= world.TOUCH_GAP, along_faces, lambda gap, *_: gap, gap, start, end)
 
     return jax.lax.map(gap_to, edges).min()
 
 
 def leg_proximities(edges: Edge, centre: Vec, rotation: Vec) -> Proximity:
     """Return the two points that can bear a leg: one per edge if it touches both, else the nearer edge's."""
-    both = jax.lax.map(lambda edge: _box_against_edge(edge, centre, rotation), edges)
+
+    def against(edge: Edge) -> tuple[Proximity, Proximity]:
+        close = (edge.tangent.cross(centre - edge.start) < _LEG_REACH) & (edge.bit > 0)
+        close &= (edge.start.x - _LEG_REACH < centre.x) & (centre.x < edge.end.x + _LEG_REACH)
+        nothing = Proximity(centre, rotation, jnp.float32(FAR), edge.bit)
+        return jax.lax.cond(close, _box_against_edge, lambda *_: (nothing, nothing), edge, centre, rotation)
+
+    both = jax.lax.map(against, edges)
     pairs = take(both, 0), take(both, 1)
     left, right = (select(a.gap <= b.gap, a, b) for a, b in pairs)
-    wedged = jnp.maximum(left.gap, right.gap) <= world.TOUCH_GAP
+    wedged = maximum(left.gap, right.gap) <= world.TOUCH_GAP
     return stack(*select(wedged, (left, right), select(left.gap <= right.gap, *pairs)))
 
 
@@ -105,9 +118,9 @@ def _box_against_edge(edge: Edge, centre: Vec, rotation: Vec) -> tuple[Proximity
     edge_gap = up.dot(lowest - start)
 
     # The box's face that the edge is furthest outside of.
-    low = Vec(jnp.minimum(start.x, end.x), jnp.minimum(start.y, end.y))
-    high = Vec(jnp.maximum(start.x, end.x), jnp.maximum(start.y, end.y))
-    outside = Vec(jnp.maximum(low.x, -high.x), jnp.maximum(low.y, -high.y)) - half
+    low = Vec(minimum(start.x, end.x), minimum(start.y, end.y))
+    high = Vec(maximum(start.x, end.x), maximum(start.y, end.y))
+    outside = Vec(maximum(low.x, -high.x), maximum(low.y, -high.y)) - half
     sideways = outside.x > outside.y
     inward = select(
         sideways,
@@ -117,17 +130,17 @@ def _box_against_edge(edge: Edge, centre: Vec, rotation: Vec) -> tuple[Proximity
     depth, reach = select(sideways, (half.x, half.y), (half.y, half.x))
 
     # Box2D's bias toward the edge's normal. The other case is what trips a foot sliding over a vertex.
-    on_face = jnp.maximum(outside.x, outside.y) > 0.98 * edge_gap + 0.001
+    on_face = maximum(outside.x, outside.y) > 0.98 * edge_gap + 0.001
     normal, first, second = select(on_face, (inward, start, end), (up, lowest, neighbour))
     across = Vec(normal.y, -normal.x)
     left, right = select(on_face, (-reach, reach), (tangent.dot(start), tangent.dot(end)))
     # Ordered along the ground, so that a point keeps its slot and its impulse while the leg rocks.
     first, second = select(across.dot(first) <= across.dot(second), (first, second), (second, first))
     a, b = across.dot(first), across.dot(second)
-    overlap = (a <= right) & (b >= left) & (edge.bit > 0)
+    overlap = (a <= right) & (b >= left)
 
     def clipped(along: Scalar) -> Proximity:
-        point = first + (second - first) * ((clamp(along, left, right) - a) / jnp.maximum(b - a, 1e-6))
+        point = first + (second - first) * ((clamp(along, left, right) - a) / maximum(b - a, 1e-6))
         gap = jnp.where(on_face, -depth - normal.dot(point), normal.dot(point - start))
         return Proximity(
             centre + point.rotate(rotation), normal.rotate(rotation), jnp.where(overlap, gap, FAR), edge.bit

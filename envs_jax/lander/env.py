@@ -46,13 +46,13 @@ class LunarLander(environment.Environment[LanderState, LanderParams]):
         return 4
 
     def reset_env(self, key: jax.Array, params: LanderParams) -> tuple[jax.Array, LanderState]:
-        draws = jax.random.uniform(key, (9,), jnp.float32)
+        draws = _uniform(key, 9)
         return self.start(heights=draws[:7], push=2 * draws[7:] - 1, params=params)
 
     def step_env(
         self, key: jax.Array, state: LanderState, action: Scalar, params: LanderParams
     ) -> tuple[jax.Array, LanderState, jax.Array, jax.Array, dict[str, Any]]:
-        return self.transition(state, action, jax.random.uniform(key, (2,), jnp.float32, -1, 1), params)
+        return self.transition(state, action, 2 * _uniform(key, 2) - 1, params)
 
     def start(
         self, *, heights: jax.Array, push: jax.Array, params: LanderParams
@@ -75,9 +75,19 @@ class LunarLander(environment.Environment[LanderState, LanderParams]):
     ) -> tuple[jax.Array, LanderState, jax.Array, jax.Array, dict[str, Any]]:
         """Take one step. dispersion: float[2] in [-1, 1], the engine's scatter along and across the hull."""
         obs, craft, reward, terminated = _transition(
-            state.craft, state.terrain, jnp.int32(action), jnp.float32(dispersion), jnp.float32(params.gravity)
+            state.craft,
+            state.terrain,
+            jnp.int32(action),
+            jnp.float32(dispersion),
+            jnp.float32(params.gravity),
         )
-        return obs, LanderState(time=state.time + 1, craft=craft, terrain=state.terrain), reward, terminated, {}
+        return (
+            obs,
+            LanderState(time=state.time + 1, craft=craft, terrain=state.terrain),
+            reward,
+            terminated,
+            {},
+        )
 
     def get_obs(self, state: LanderState, params: Any = None, key: Any = None) -> jax.Array:
         """Return float[8]: x, y, their rates, the angle, its rate, and the two legs' contact flags."""
@@ -102,6 +112,13 @@ def make(*, gravity: float = -10.0) -> tuple[LunarLander, LanderParams]:
     return LunarLander(), LanderParams(gravity=float(gravity))
 
 
+def _uniform(key: jax.Array, count: int) -> jax.Array:
+    """Return float[count] in (0, 1), of 16 bits each, which halves the cost of hashing."""
+    words = jax.random.bits(key, ((count + 1) // 2,), jnp.uint32)
+    halves = jnp.concatenate([words >> 16, words & 0xFFFF])[:count]
+    return (jnp.float32(halves) + 0.5) / (1 << 16)
+
+
 def _launch(push: Vec, gravity: Scalar) -> physics.Craft:
     """Return the craft after the idle step with which Gymnasium's reset ends.
 
@@ -112,20 +129,16 @@ def _launch(push: Vec, gravity: Scalar) -> physics.Craft:
     fall = gravity * world.DT
     tilt = 0.000007 - 0.009250 * push.x
     bend = 0.000031 * push.x**2
-    openings = 0.541889 - 0.002746 * push.x - bend, 0.542163 + 0.002750 * push.x - bend
+    openings = 0.491889 - 0.002746 * push.x - bend, 0.492163 + 0.002750 * push.x - bend
     rise = 4.033161 * push.y
     kicks = [Vec(3.706773 * push.x, rise - side * 0.291139 * push.x) for side in world.LEG_SIDES]
-    # Box2D starts the next step from the pull that the pivot gave each leg, which loads its motor.
-    arm = world.CENTRES[1].rotate(Vec(math.cos(0.542), math.sin(0.542)))
     return physics.airborne(
         pivot=Vec(0.079827 * push.x, 13.339467 + 0.080663 * push.y + fall * world.DT),
         angles=(tilt, tilt + openings[0], tilt - openings[1]),
         velocities=tuple(v + Vec(0, fall) for v in [Vec(4.042799 * push.x, rise), *kicks]),
         spins=(-0.457877 * push.x,) * 3,
-        torques=tuple(
-            world.MASSES[1] * arm.cross(Vec(side * kick.x, kick.y))
-            for side, kick in zip(world.LEG_SIDES, kicks, strict=True)
-        ),
+        # Box2D starts the next step from the pull that the pivot gave each leg, which loads its motor.
+        torques=(-0.0013 + 0.0208 * push.x + 0.2513 * push.y, -0.0005 - 0.0203 * push.x + 0.2537 * push.y),
     )
 
 

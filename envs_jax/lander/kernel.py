@@ -14,6 +14,8 @@ def scalar_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     Left alone, XLA's CPU runtime launches a kernel for every few scalars, and `vmap` runs both sides of every
     branch. The loop lets each craft in a batch skip the contacts that it does not have. Other devices get an
     ordinary `vmap`. The results are the same either way, to rounding.
+
+    `function` must use every leaf of its arguments: XLA aborts on a kernel with an unused parameter.
     """
     function = jax.jit(function)
 

@@ -113,8 +113,8 @@ class Linkage(NamedTuple):
     def relax_joint(self, motion: Motion, leg: Scalar, joint: Joint, torque: Scalar) -> tuple[Motion, Scalar]:
         """Solve one leg's joint alone. Return the motion and the joint's total impulse."""
         error = opening(motion.angular, leg) - joint.target + joint.softness * torque
-        give = opening(self.joint_response(leg), leg) + joint.softness
-        new_torque = clamp(torque - error / give, joint.low, joint.high)
+        mass = 1 / (opening(self.joint_response(leg), leg) + joint.softness)
+        new_torque = clamp(torque - error * mass, joint.low, joint.high)
         return self.turn_joint(motion, leg, new_torque - torque), new_torque
 
     def relax(
@@ -140,11 +140,18 @@ class Linkage(NamedTuple):
         row_give = row.impulse.dot(row.response)
         joint_give = opening(self.joint_response(leg), leg) + joint.softness
         coupling = opening(row.response.angular, leg)
+        # Reciprocals do not wait for `motion`, which keeps slow divisions off the solver's critical path.
+        pair_mass, joint_mass, row_mass = (
+            1 / (joint_give * row_give - coupling**2),
+            1 / joint_give,
+            1 / row_give,
+        )
 
-        held = (coupling * joint_error - joint_give * row_error) / (joint_give * row_give - coupling**2)
-        held = clamp(impulse + held, *bounds) - impulse
-        new_torque = clamp(torque - (joint_error + coupling * held) / joint_give, joint.low, joint.high)
-        new_impulse = clamp(impulse - (row_error + coupling * (new_torque - torque)) / row_give, *bounds)
+        held = (
+            clamp(impulse + (coupling * joint_error - joint_give * row_error) * pair_mass, *bounds) - impulse
+        )
+        new_torque = clamp(torque - (joint_error + coupling * held) * joint_mass, joint.low, joint.high)
+        new_impulse = clamp(impulse - (row_error + coupling * (new_torque - torque)) * row_mass, *bounds)
 
         motion = self.turn_joint(motion.plus(row.response, new_impulse - impulse), leg, new_torque - torque)
         return motion, new_impulse, new_torque

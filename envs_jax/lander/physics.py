@@ -1,19 +1,20 @@
 """One time step of the craft, in Box2D's order: solve velocities, move, correct positions, test for rest."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from envs_jax.lander import collision, world
 from envs_jax.lander.linkage import Joint, Linkage, Motion, Row, mass_average, opening
-from envs_jax.lander.vector import Scalar, Vec, rotation, select, take
+from envs_jax.lander.vector import Scalar, Vec, minimum, rotation, select, take
 
 _LEGS = range(2)
 _FLIGHT_SWEEPS = 3
 _MAX_SWEEPS = 12
-_TOLERANCE = 3e-4  # On the sum of one sweep's changes to the contact impulses.
+_TOLERANCE = 5e-3  # On the sum of one sweep's changes to the impulses. The craft's weight is 1 per step.
 _UNBOUNDED = 1e6
 
 # Box2D's 180 sweeps leave a motor short of its speed, in proportion to the change in its impulse: by 0.4%
@@ -96,7 +97,7 @@ def advance(craft: Craft, terrain: jax.Array, *, thrust: Vec, nozzle: Vec, gravi
     velocity, craft = _solve_velocity(linkage, velocity, craft)
 
     speed = jnp.sqrt(velocity.linear.dot(velocity.linear))
-    velocity = velocity._replace(linear=velocity.linear * jnp.minimum(1, world.MAX_SPEED / speed))
+    velocity = velocity._replace(linear=velocity.linear * minimum(1, world.MAX_SPEED / speed))
     velocities = linkage.at_centres(velocity)
     still = functools.reduce(
         jnp.logical_and,
@@ -156,43 +157,49 @@ def _solve_velocity(linkage: Linkage, velocity: Motion, craft: Craft) -> tuple[M
     def in_flight(now: _Solution) -> _Solution:
         return jax.lax.fori_loop(0, _FLIGHT_SWEEPS, lambda _, now: sweep_joints(now), now)
 
+    def rows(slot: Scalar) -> tuple[Row, Row]:
+        point, normal = take((contacts.point, contacts.normal), slot)
+        row = functools.partial(linkage.row, 1 + slot // 2, point=point)
+        return row(direction=normal), row(direction=normal.perp())
+
+    def each_contact(update: Callable[[Scalar, Any], Any], value: Any) -> Any:
+        def visit(slot: Scalar, value: Any) -> Any:
+            return jax.lax.cond(contacts.bit[slot] > 0, update, lambda _, same: same, slot, value)
+
+        return jax.lax.fori_loop(jnp.uint32(0), jnp.uint32(4), visit, value)
+
+    def warm_start(slot: Scalar, velocity: Motion) -> Motion:
+        normal, tangent = rows(slot)
+        velocity = velocity.plus(normal.response, contacts.support[slot])
+        return velocity.plus(tangent.response, contacts.friction[slot])
+
+    def relax_contact(slot: Scalar, now: _Solution) -> _Solution:
+        leg, (normal, tangent) = slot // 2, rows(slot)
+        joint, torque = select(leg == 0, *zip(joints, now.torques, strict=True))
+        relax = functools.partial(linkage.relax, leg=leg, joint=joint, target=0)
+        velocity, support, torque = relax(
+            now.velocity, row=normal, bounds=(0, _UNBOUNDED), impulse=now.support[slot], torque=torque
+        )
+        grip = world.FRICTION * support
+        velocity, friction, torque = relax(
+            velocity, row=tangent, bounds=(-grip, grip), impulse=now.friction[slot], torque=torque
+        )
+        return _Solution(
+            velocity,
+            select(leg == 0, (torque, now.torques[1]), (now.torques[0], torque)),
+            *select(jnp.arange(4) == slot, (support, friction), (now.support, now.friction)),
+        )
+
+    def sweep(carry: tuple[_Solution, Scalar, Scalar]) -> tuple[_Solution, Scalar, Scalar]:
+        old, count, _ = carry
+        new = each_contact(relax_contact, sweep_joints(old))
+        change = (abs(new.support - old.support) + abs(new.friction - old.friction)).sum()
+        change += sum(abs(new.torques[leg] - old.torques[leg]) for leg in _LEGS)
+        return new, count + 1, (change > _TOLERANCE) & (count + 1 < _MAX_SWEEPS)
+
     def on_ground(now: _Solution) -> _Solution:
-        def prepare(velocity: Motion, slot: Scalar) -> tuple[Motion, tuple[Row, Row]]:
-            contact = take(contacts, slot)
-            normal = linkage.row(1 + slot // 2, point=contact.point, direction=contact.normal)
-            tangent = linkage.row(1 + slot // 2, point=contact.point, direction=contact.normal.perp())
-            velocity = velocity.plus(normal.response, contact.support)
-            return velocity.plus(tangent.response, contact.friction), (normal, tangent)
-
-        velocity, rows = jax.lax.scan(prepare, now.velocity, jnp.arange(4))
-
-        def relax_contact(slot: Scalar, now: _Solution) -> _Solution:
-            leg, (normal, tangent) = slot // 2, take(rows, slot)
-            joint, torque = select(leg == 0, *zip(joints, now.torques, strict=True))
-            relax = functools.partial(linkage.relax, leg=leg, joint=joint, target=0)
-            velocity, support, torque = relax(
-                now.velocity, row=normal, bounds=(0, _UNBOUNDED), impulse=now.support[slot], torque=torque
-            )
-            grip = world.FRICTION * support
-            velocity, friction, torque = relax(
-                velocity, row=tangent, bounds=(-grip, grip), impulse=now.friction[slot], torque=torque
-            )
-            return _Solution(
-                velocity,
-                select(leg == 0, (torque, now.torques[1]), (now.torques[0], torque)),
-                *select(jnp.arange(4) == slot, (support, friction), (now.support, now.friction)),
-            )
-
-        def visit(slot: Scalar, now: _Solution) -> _Solution:
-            return jax.lax.cond(contacts.bit[slot] > 0, relax_contact, lambda _, now: now, slot, now)
-
-        def sweep(carry: tuple[_Solution, Scalar, Scalar]) -> tuple[_Solution, Scalar, Scalar]:
-            old, count, _ = carry
-            new = jax.lax.fori_loop(0, 4, visit, sweep_joints(old))
-            change = (abs(new.support - old.support) + abs(new.friction - old.friction)).sum()
-            return new, count + 1, (count == 0) | ((change > _TOLERANCE) & (count + 1 < _MAX_SWEEPS))
-
-        return jax.lax.while_loop(lambda carry: carry[2], sweep, (now._replace(velocity=velocity), 0, True))[0]
+        now = now._replace(velocity=each_contact(warm_start, now.velocity))
+        return jax.lax.while_loop(lambda carry: carry[2], sweep, (now, 0, True))[0]
 
     start = _Solution(velocity, craft.torques, contacts.support, contacts.friction)
     end = jax.lax.cond(contacts.bit.any(), on_ground, in_flight, start)
@@ -217,18 +224,23 @@ def _move(craft: Craft, arms: tuple[Vec, ...], terrain: jax.Array) -> Craft:
         centre, turn, limit = select(leg == 0, *zip(linkage.arms[1:], rotations[1:], limits, strict=True))
         nears = collision.leg_proximities(collision.edges_near(terrain, pivot, centre), centre, turn)
 
-        def lift_point(shift: Motion, near: collision.Proximity) -> tuple[Motion, Motion]:
-            row = linkage.row(leg + 1, point=near.point, direction=near.normal)
-            lift = (world.REST_GAP - near.gap) * jnp.where(near.gap < world.IMPACT_GAP, 1, _EASING)
-            shift, _, _ = linkage.relax(
-                shift, leg, limit, row, target=lift, bounds=(0, _UNBOUNDED), impulse=0, torque=0
-            )
-            return shift, row.impulse
+        def row(near: collision.Proximity) -> Row:
+            return linkage.row(leg + 1, point=near.point, direction=near.normal)
 
-        shift, directions = jax.lax.scan(lift_point, shift, nears)
+        def lift(shift: Motion, near: collision.Proximity) -> Motion:
+            height = (world.REST_GAP - near.gap) * jnp.where(near.gap < world.IMPACT_GAP, 1, _EASING)
+            return linkage.relax(
+                shift, leg, limit, row(near), target=height, bounds=(0, _UNBOUNDED), impulse=0, torque=0
+            )[0]
+
+        def visit(shift: Motion, near: collision.Proximity) -> tuple[Motion, None]:
+            return jax.lax.cond(near.gap < world.REST_GAP, lift, lambda same, _: same, shift, near), None
+
+        shift, _ = jax.lax.scan(visit, shift, nears)
+        gaps = nears.gap + row(nears).impulse.dot(shift)
         turned = jnp.where(leg == 0, *shift.angular[1:])
         nears = nears._replace(point=nears.point + nears.point.perp() * turned)
-        return shift, (nears, nears.gap + directions.dot(shift))
+        return shift, (nears, gaps)
 
     def near_ground(shift: Motion) -> tuple[Motion, Contacts, jax.Array, Scalar]:
         shift, found = jax.lax.scan(lift_leg, shift, jnp.arange(2))
@@ -254,7 +266,7 @@ def _move(craft: Craft, arms: tuple[Vec, ...], terrain: jax.Array) -> Craft:
         edges=edges,
         grounded=grounded,
         hull_touching=hull_gap <= world.TOUCH_GAP,
-        crashed=craft.hull_touching | (hull_gap < world.IMPACT_GAP),
+        crashed=craft.crashed | craft.hull_touching | (hull_gap < world.IMPACT_GAP),
     )
 
 

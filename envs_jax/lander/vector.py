@@ -1,5 +1,6 @@
 """Plane vectors held as two scalars, and helpers for pytrees of scalars."""
 
+import math
 from typing import Any, Self
 
 import jax
@@ -44,14 +45,17 @@ class Vec:
 
 
 def rotation(angle: Scalar) -> Vec:
-    """Return (cos, sin) from the half-angle tangent.
+    """Return (cos, sin), from the [7/6] Pade approximant of the half angle's tangent.
 
-    XLA counts `sin` and `cos` as cheap and repeats them in every kernel that needs them. It computes a
-    quotient once.
+    It is accurate to float32's rounding. XLA's own `sin` and `cos` are library calls, which it repeats in
+    every expression that needs them.
     """
-    tangent = jnp.tan(angle / 2)
-    square = tangent * tangent
-    return Vec((1 - square) / (1 + square), 2 * tangent / (1 + square))
+    half = angle / 2 - math.pi * jnp.round(angle / math.tau)
+    square = half * half
+    rise = half * (135135 + square * (-17325 + square * (378 - square)))
+    run = 135135 + square * (-62370 + square * (3150 - 28 * square))
+    norm = run * run + rise * rise
+    return Vec((run * run - rise * rise) / norm, 2 * rise * run / norm)
 
 
 def select(condition: Scalar, if_true: Any, if_false: Any) -> Any:
@@ -67,5 +71,14 @@ def take(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def minimum(a: Scalar, b: Scalar) -> Scalar:
+    """One instruction on a CPU, where `jnp.minimum` takes several to look for NaNs."""
+    return jnp.where(a < b, a, b)
+
+
+def maximum(a: Scalar, b: Scalar) -> Scalar:
+    return jnp.where(a > b, a, b)
+
+
 def clamp(value: Scalar, low: Scalar, high: Scalar) -> Scalar:
-    return jnp.minimum(jnp.maximum(value, low), high)
+    return minimum(maximum(value, low), high)

@@ -25,7 +25,8 @@ LEG_HALF_SIZE = Vec(2, 8) * PIXEL
 LEG_DROP = 18 * PIXEL
 # A leg's opening is its angle to the hull times its side, so that it grows as the leg is pushed up and out.
 LEG_SIDES = (1, -1)
-MIN_OPENING, MAX_OPENING = 0.4, 0.9
+# Gymnasium states the limits as 0.4 and 0.9, but Box2D counts them from the -0.05 at which a leg is created.
+MIN_OPENING, MAX_OPENING = 0.35, 0.85
 MOTOR_SPEED = -0.3
 MOTOR_IMPULSE = 40 * DT
 
