@@ -2,13 +2,18 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import xarray as xr
+from matplotlib.figure import Figure
 
 from csrl_jax import files
-from csrl_jax.errors import InputError
+from csrl_jax.errors import InputError, check_choice
+from csrl_jax.results import charts, comparison, plots, report, tables, verdicts
+from csrl_jax.results.groups import Group, find, split
 
 FORMAT_VERSION = 1
 FILE_NAME = "results.nc"
@@ -39,10 +44,108 @@ class Result:
         active = ((dropped_at == 0) | (episode <= dropped_at)) & self.data["member"]
         return active.transpose(..., "episode", "restriction")
 
+    def _groups(self) -> list[Group]:
+        return split(self.data, self.config)
+
+    def summary(
+        self, statistic: str = "mean", *, last: int | None = None, variable: str = "episode_return"
+    ) -> pd.DataFrame:
+        """Final, cumulative and greedy return per method and grid point, with 95% bootstrap intervals.
+
+        Args:
+            statistic: `"mean"`, or `"iqm"` for the interquartile mean, over seeds.
+            last: the final return is the mean of this many episodes; by default a tenth of them.
+            variable: what to summarise, such as `"policy_value"`.
+        """
+        return comparison.summary(self._groups(), statistic, last, variable)
+
+    def probability_of_improvement(
+        self,
+        a: str,
+        b: str,
+        measure: str = "cumulative",
+        *,
+        last: int | None = None,
+        variable: str = "episode_return",
+    ) -> pd.DataFrame:
+        """The chance that a run of method `a` beats one of `b`, per grid point, with a 95% interval.
+
+        `measure` is `"cumulative"`, `"final"` or `"evaluation"`. The first two use only the episodes
+        that both methods ran.
+        """
+        return comparison.improvement(self._groups(), a, b, measure, last, variable)
+
+    def verdicts(self, *, variable: str = "episode_return") -> pd.DataFrame:
+        """Whether each rule was helpful or harmful, how much it was used, and when it was dropped.
+
+        `gain` is the return of the rule's learner minus that of `U`'s at the same point in the same
+        run. The verdict is `unclear` unless its 95% interval over seeds excludes zero.
+        """
+        return verdicts.verdicts(self._groups(), variable)
+
+    def drops(self) -> pd.DataFrame:
+        """One row for each time that a rule was dropped, with how the three conditions were met."""
+        return verdicts.drops(self._groups())
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per episode played. The seeds that failed are included, and marked."""
+        return tables.episodes(self.data)
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write `to_frame()`. A name that a spreadsheet would take for a formula gets a leading `'`."""
+        tables.write_csv(self.to_frame(), Path(path))
+
+    def plot(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        variable: str = "episode_return",
+        window: int | None = None,
+    ) -> Figure:
+        """Every method's learning curve, with a panel per grid point. It is saved if `path` is given.
+
+        `window` is the smoothing, in episodes; by default a twentieth of the run.
+        """
+        return _saved(charts.returns(self._groups(), variable, window), path)
+
+    def plot_rules(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        method: str | None = None,
+        point: Mapping[str, Any] | None = None,
+    ) -> Figure:
+        """Which rule was used when, and which were dropped; by default for the first method and point."""
+        return _saved(charts.rules(find(self._groups(), method, point)), path)
+
+    def plot_learners(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        method: str | None = None,
+        point: Mapping[str, Any] | None = None,
+    ) -> Figure:
+        """Each learner's loss and mean Q value; by default for the first method and point."""
+        return _saved(charts.learners(find(self._groups(), method, point)), path)
+
+    def report(self, path: str | os.PathLike[str], *, statistic: str = "mean") -> None:
+        """Write one self-contained HTML file: curves, verdicts, drops, warnings and configuration."""
+        page = report.render(self._groups(), statistic)
+        with files.replacing(Path(path)) as scratch:
+            scratch.write_text(page, encoding="utf-8")
+
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Write `results.nc` in `directory`."""
         with files.replacing(Path(directory) / FILE_NAME) as scratch:
             self.data.assign_attrs(format_version=FORMAT_VERSION).to_netcdf(scratch, engine="h5netcdf")
+
+
+def _saved(figure: Figure, path: str | os.PathLike[str] | None) -> Figure:
+    if path is not None:
+        formats = [f".{name}" for name in figure.canvas.get_supported_filetypes()]
+        check_choice("image format", Path(path).suffix.lower(), formats)
+        plots.save_figure(figure, Path(path))
+    return figure
 
 
 def load(directory: str | os.PathLike[str]) -> Result:

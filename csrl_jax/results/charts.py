@@ -1,0 +1,124 @@
+"""The figures of one result."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from csrl_jax.errors import InputError, check_count
+from csrl_jax.results.groups import Group
+from csrl_jax.results.plots import draw_curves, literal
+
+_COLUMNS = 3
+_BINS = 100
+
+
+def _colour(index: int) -> Any:
+    """Ten strong colours, then their pale versions."""
+    return matplotlib.colormaps["tab20"](2 * index % 20 + index // 10 % 2)
+
+
+def _rule_colours(group: Group) -> list[Any]:
+    """A rule has one colour in all of a result's figures."""
+    return [_colour(group.config["restrictions"].index(rule)) for rule in group.rules]
+
+
+def returns(groups: Sequence[Group], variable: str, window: int | None) -> Figure:
+    """A panel per grid point, with a curve per method."""
+    window = math.ceil(min(group.episodes for group in groups) / 20) if window is None else window
+    check_count("window", window)
+    places = list(dict.fromkeys(group.place for group in groups))
+    methods = dict.fromkeys(group.method for group in groups)
+    styles = {method: {"color": _colour(m)} for m, method in enumerate(methods)}
+    columns = min(len(places), _COLUMNS)
+    rows = math.ceil(len(places) / columns)
+    figure = Figure((max(8, 3.6 * columns), 1 + 3 * rows), layout="constrained")
+    for p, place in enumerate(places):
+        axes = figure.add_subplot(rows, columns, p + 1, sharey=figure.axes[0] if p else None)
+        curves = {group.method: group.curves(variable) for group in groups if group.place == place}
+        if any(samples.size for samples in curves.values()):
+            draw_curves(axes, curves, window=window, styles=styles)
+        else:
+            axes.text(0.5, 0.5, "Every seed failed", ha="center", transform=axes.transAxes)
+        axes.set_title(literal(re.sub(r", (?=\S+ = )", "\n", place)), fontsize="small")
+        if p % columns == 0:
+            axes.set_ylabel(variable.replace("_", " ").capitalize())
+    name = literal(groups[0].config["name"])
+    figure.suptitle(f"{name}: mean and 95% interval, smoothed over {window:,} episodes", fontsize="medium")
+    return figure
+
+
+def _pair(group: Group, labels: Sequence[str]) -> Figure:
+    if not group.seeds:
+        raise InputError(f"Every seed of {group.title} failed, so there is nothing to plot.")
+    figure = Figure((10, max(3.2, 0.8 + 0.2 * len(group.rules))), layout="constrained")
+    figure.suptitle(literal(group.title), fontsize="medium")
+    for axes, label in zip(figure.subplots(1, 2), labels, strict=True):
+        axes.set(xlabel="Episode", ylabel=label, xlim=(0, group.episodes))
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _with_legend(figure: Figure, group: Group) -> Figure:
+    names = [literal(rule) for rule in group.rules]
+    figure.legend(figure.axes[1].lines, names, loc="outside right center", fontsize="small", frameon=False)
+    return figure
+
+
+def _binned(values: np.ndarray, bins: int) -> tuple[np.ndarray, pd.DataFrame]:
+    """The edges of at most `bins` stretches of episodes, and the means of `float[S, E]` in each."""
+    episodes = np.arange(values.shape[1])
+    width = math.ceil(len(episodes) / bins)
+    return np.append(episodes[::width], len(episodes)), pd.DataFrame(values.T).groupby(
+        episodes // width
+    ).mean()
+
+
+def rules(group: Group) -> Figure:
+    """Each rule's share of the episodes, and the share of seeds that have dropped it."""
+    figure = _pair(group, ("Share of episodes", "Seeds that have dropped the rule"))
+    used, dropped = figure.axes
+    floor: Any = 0.0
+    for k, colour in enumerate(_rule_colours(group)):
+        edges, shares = _binned(group.data["chosen"].values == k, _BINS // 2)
+        top = floor + shares.mean(axis=1).to_numpy()
+        used.stairs(top, edges, baseline=floor, fill=True, color=colour, linewidth=0)
+        floor = top
+        at = group.data["dropped_at"].values[:, k]
+        steps = np.concatenate([[0], np.sort(at[at > 0]), [group.episodes]])
+        counts = np.minimum(np.arange(len(steps)), len(steps) - 2)
+        dropped.step(steps, counts / len(at), where="post", color=colour)
+    used.set_ylim(0, 1)
+    dropped.set_ylim(-0.02, 1.02)
+    for axes in figure.axes:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return _with_legend(figure, group)
+
+
+def has_learner_curves(group: Group) -> bool:
+    return "loss" in group.data and bool(np.isfinite(group.data["loss"].values).any())
+
+
+def learners(group: Group) -> Figure:
+    """Each learner's loss and Q value: the median over the seeds in which it is being trained."""
+    figure = _pair(group, ("Loss (median over seeds)", "Mean Q (median over seeds)"))
+    if not has_learner_curves(group):
+        raise InputError(
+            f"{group.title} has no loss or Q curves: it uses a planner, or never began to train."
+        )
+    dropped_at = group.data["dropped_at"]
+    active = (dropped_at == 0) | (group.data["episode"] <= dropped_at)
+    for axes, variable in zip(figure.axes, ("loss", "q"), strict=True):
+        values = group.data[variable].where(active).values
+        for k, colour in enumerate(_rule_colours(group)):
+            edges, means = _binned(values[..., k], _BINS)
+            axes.plot(edges[1:], means.median(axis=1), color=colour, linewidth=1.4)
+    if np.nanmin(group.data["loss"].values) > 0:
+        figure.axes[0].set_yscale("log")
+    return _with_legend(figure, group)

@@ -1,0 +1,69 @@
+"""The HTML report. Its template escapes every value, and the page loads nothing."""
+
+import base64
+import io
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+import pandas as pd
+from matplotlib.figure import Figure
+
+from csrl_jax.results import charts, comparison, verdicts
+from csrl_jax.results.groups import Group
+from csrl_jax.results.tables import number
+
+_RETURN = "episode_return"
+
+
+def _image(figure: Figure) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=120)
+    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+def _rows(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    return frame.reset_index().to_dict("records")
+
+
+def _section(group: Group) -> dict[str, Any]:
+    several = len(group.rules) > 1 and bool(group.seeds)
+    return {
+        "title": group.title,
+        "seeds": len(group.seeds),
+        "verdicts": _rows(verdicts.verdicts([group], _RETURN)) if several else [],
+        "drops": _rows(verdicts.drops([group])),
+        "rules": _image(charts.rules(group)) if several else None,
+        "learners": _image(charts.learners(group)) if charts.has_learner_curves(group) else None,
+    }
+
+
+def render(groups: Sequence[Group], statistic: str) -> str:
+    config = groups[0].config
+    first, *others = dict.fromkeys(group.method for group in groups)
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("csrl_jax.results", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    templates.filters["number"] = number
+    return templates.get_template("report.html").render(
+        config=config,
+        axes=list(groups[0].point),
+        statistic=statistic,
+        summary=_rows(comparison.summary(groups, statistic, None, _RETURN)),
+        improvements=[
+            row
+            for other in others
+            for measure in ("final", "cumulative")
+            for row in _rows(comparison.improvement(groups, first, other, measure, None, _RETURN))
+        ],
+        curves=[
+            _image(charts.returns(groups, variable, None))
+            for variable in (_RETURN, "shaped_return", "policy_value")
+            if variable in groups[0].data
+        ],
+        sections=[_section(group) for group in groups],
+        config_text=json.dumps(config, indent=2, ensure_ascii=False),
+    )

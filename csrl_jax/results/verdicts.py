@@ -1,0 +1,112 @@
+"""What each rule did for learning, and why the dropped ones were dropped."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from csrl_jax.restriction_sets import UNRESTRICTED
+from csrl_jax.results import statistics
+from csrl_jax.results.groups import Group
+from csrl_jax.results.tables import Table, table
+
+_VERDICT = ("verdict", "gain", "low", "high", "share", "mean_return", "dropped", "dropped_at", "seeds")
+_DROP = ("episode", "max_delta", "threshold", "patience", "looser", "mean", "leader", "leader_mean")
+
+
+def gain(returns: np.ndarray, *, ours: np.ndarray, theirs: np.ndarray) -> float:
+    """One learner's return minus another's, at the same points in one run.
+
+    Plain means would mislead: all learners improve, and the selector gives the later episodes to
+    its favourite. So each episode of the less used one is set against the other's return,
+    interpolated to that episode, for as long as both were in use.
+
+    Args:
+        returns: `float[E]`.
+        ours, theirs: the episodes in which each acted, in order.
+    """
+    if not len(ours) or not len(theirs):
+        return np.nan
+    end = max(min(ours[-1], theirs[-1]), ours[0], theirs[0])
+    at = min(ours[ours <= end], theirs[theirs <= end], key=len)
+    return float(np.mean(np.interp(at, ours, returns[ours]) - np.interp(at, theirs, returns[theirs])))
+
+
+def _judge(group: Group, k: int, returns: np.ndarray) -> dict[str, Any]:
+    if group.rules[k] == UNRESTRICTED:
+        return {"verdict": "baseline"}
+    if UNRESTRICTED not in group.rules:
+        return {"verdict": "no baseline"}
+    baseline = group.rules.index(UNRESTRICTED)
+    gains = np.array(
+        [
+            gain(values, ours=np.flatnonzero(chosen == k), theirs=np.flatnonzero(chosen == baseline))
+            for values, chosen in zip(returns, group.data["chosen"].values, strict=True)
+        ]
+    )
+    gains = gains[np.isfinite(gains)]
+    if len(gains) < 2:
+        return {"verdict": "unclear", "gain": gains[0] if len(gains) else np.nan}
+    mean, low, high = statistics.mean_interval(gains)
+    verdict = "helpful" if low > 0 else "harmful" if high < 0 else "unclear"
+    return {"verdict": verdict, "gain": mean, "low": low, "high": high}
+
+
+def verdicts(groups: Sequence[Group], variable: str) -> Table:
+    """A row per rule of each group that has several."""
+    rows = []
+    for group in groups:
+        if len(group.rules) < 2:
+            continue
+        returns = group.curves(variable)
+        for k, rule in enumerate(group.rules):
+            used, dropped_at = group.data["chosen"].values == k, group.data["dropped_at"].values[:, k]
+            dropped_at = dropped_at[dropped_at > 0]
+            usage = {
+                "share": used.mean() if used.size else np.nan,
+                "mean_return": returns[used].mean() if used.any() else np.nan,
+                "dropped": len(dropped_at),
+                "dropped_at": np.median(dropped_at) if len(dropped_at) else np.nan,
+                "seeds": len(group.seeds),
+            }
+            rows.append({**group.key, "rule": rule, **_judge(group, k, returns), **usage})
+    return table(rows, [*groups[0].key, "rule"], _VERDICT)
+
+
+def _explain(group: Group, s: int, k: int) -> dict[str, Any]:
+    """The three conditions of `Elimination.drops`, as they stood when seed number s dropped rule k."""
+    data, rules = group.data, group.rules
+    dropped_at, patience = data["dropped_at"].values[s], int(group.elimination("patience"))
+    episode = int(dropped_at[k])
+    chosen = data["chosen"].values[s, :episode]
+    active = [j for j, at in enumerate(dropped_at) if at == 0 or at > episode]
+
+    seen = data.get("shaped_return", data["episode_return"]).values[s, :episode].astype(float)
+    seen = np.clip(seen, *(group.config["return_range"] or (-np.inf, np.inf)))
+    tally = pd.Series(seen).groupby(chosen)
+    means, errors = tally.mean(), tally.sem().fillna(0)
+    bars = means - group.elimination("margin") * np.hypot(errors, errors[k])
+    leader = bars[bars.index.isin(active)].idxmax()
+
+    above = {UNRESTRICTED} | {looser for looser, tighter in group.config["order"] if tighter == rules[k]}
+    return {
+        "episode": episode,
+        "max_delta": float(data["delta"].values[s, :episode][chosen == k][-patience:].max()),
+        "threshold": group.elimination("threshold"),
+        "patience": patience,
+        "looser": ", ".join(rules[j] for j in active if rules[j] in above),
+        "mean": means[k],
+        "leader": rules[leader],
+        "leader_mean": means[leader],
+    }
+
+
+def drops(groups: Sequence[Group]) -> Table:
+    """A row per rule and seed in which it was dropped."""
+    rows = [
+        {**group.key, "rule": group.rules[k], "seed": group.seeds[s], **_explain(group, s, k)}
+        for group in groups
+        for k, s in np.argwhere(group.data["dropped_at"].values.T)
+    ]
+    return table(rows, [*groups[0].key, "rule", "seed"], _DROP)

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from csrl_jax import InputError
+from csrl_jax.results import statistics
+
+
+def test_interquartile_mean_by_hand():
+    assert statistics.interquartile_mean(np.array([900.0, 1, 2, 3, 10, -50, 0, 70])) == 4
+
+
+@pytest.mark.parametrize("name", ["mean", "iqm"])
+def test_bootstrap_agrees_with_scipy(name):
+    samples, statistic = np.random.default_rng(1).exponential(size=30), statistics.STATISTICS[name]
+    expected = stats.bootstrap((samples,), statistic, method="percentile", rng=2).confidence_interval
+    assert statistics.bootstrap(samples, statistic)[1:] == pytest.approx(tuple(expected), abs=0.025)
+
+
+def test_mean_interval_agrees_with_scipy():
+    samples = np.array([1.0, 4, 2, 9])
+    expected = stats.ttest_1samp(samples, 0).confidence_interval()
+    assert statistics.mean_interval(samples)[1:] == pytest.approx(tuple(expected))
+
+
+def test_probability_is_mann_whitney_and_mirrors():
+    a, b = np.array([1.0, 3, 3, 7, 8]), np.array([0.0, 3, 5])
+    share, low, high = statistics.probability_of_improvement(a, b)
+    assert share == pytest.approx(stats.mannwhitneyu(a, b).statistic / 15)
+    assert statistics.probability_of_improvement(b, a) == pytest.approx((1 - share, 1 - high, 1 - low))
+
+
+def test_one_pair_gives_wilsons_interval():
+    expected = stats.binomtest(1, 1).proportion_ci(method="wilson")
+    assert statistics.probability_of_improvement(np.ones(1), np.zeros(1))[1:] == pytest.approx(
+        tuple(expected)
+    )
+
+
+def test_probability_interval_covers_the_truth_with_five_seeds():
+    truth = stats.norm.cdf(2 / np.sqrt(2))
+    draws = np.random.default_rng(0).normal(size=(200, 2, 5))
+    _, low, high = np.transpose([statistics.probability_of_improvement(a + 2, b) for a, b in draws])
+    assert ((low <= truth) & (truth <= high)).mean() >= 0.93
+    assert low.mean() > 0.5
+
+
+@pytest.fixture
+def result(synthetic):
+    """`long` has 20 episodes and a failed seed; `short` has 10."""
+    ramp = np.arange(1.0, 21) + np.array([[0], [2], [1000]])
+    result = synthetic({"long": ramp, "short": np.full((3, 10), 7.0)}, {"long": 1})
+    result.data["failure"][0, 2] = "diverged"
+    evaluation = [[[50, 1], [60, 3], [0, 0]], [[2, np.nan]] * 3]
+    result.data["evaluation"] = (("method", "seed", "restriction"), evaluation)
+    result.data["best"][0] = 1
+    return result
+
+
+def test_summary_by_hand(result):
+    summary = result.summary()
+    assert summary.loc["long", "final"].tolist() == [20.5, 19.5, 21.5, 2, 20]
+    assert summary.loc["long", "cumulative"].tolist() == [230, 210, 250, 2, 20]
+    assert summary.loc["long", "evaluation"]["mean"] == 2  # the best learner's, not the highest
+    assert summary.loc["short", "cumulative"].tolist() == [70, 70, 70, 3, 10]
+    assert result.summary(last=1).loc["long", "final"]["mean"] == 21
+    assert "230" in str(summary) and "..." not in str(summary)
+
+
+def test_summary_per_grid_point_with_an_outlier(synthetic):
+    returns = np.array([[0, 1, 3, 100], [5, 5, 5, 5]])[..., None]
+    summary = synthetic({"m": returns}, grid={"selector.c": [0.1, 1.0]}).summary("iqm")
+    assert summary["iqm"].xs("final", level="measure").to_dict() == {("m", 0.1): 2, ("m", 1.0): 5}
+
+
+def test_one_seed_has_no_interval_and_none_no_value(result):
+    result.data["failure"][0, 1] = result.data["failure"][1] = "diverged"
+    summary = result.summary()
+    np.testing.assert_equal(summary.loc["long", "final"].values, [19.5, np.nan, np.nan, 1, 20])
+    np.testing.assert_equal(summary.loc["short", "final"].values, [np.nan, np.nan, np.nan, 0, 10])
+    assert result.probability_of_improvement("long", "short")["probability"].isna().all()
+
+
+def test_methods_are_compared_over_the_episodes_that_both_ran(result):
+    row = result.probability_of_improvement("long", "short").iloc[0]  # 55 and 75, against 70
+    assert (row["probability"], row["episodes"]) == (0.5, 10)
+    assert result.probability_of_improvement("short", "long", "final")["probability"].item() == 0
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda r: r.summary("median"), "mean, iqm"),
+        (lambda r: r.summary(last=0), "last must be"),
+        (lambda r: r.summary(variable="episode_returns"), "Did you mean 'episode_return'"),
+        (lambda r: r.probability_of_improvement("lng", "short"), "Did you mean 'long'"),
+        (lambda r: r.probability_of_improvement("long", "short", "fnal"), "Did you mean 'final'"),
+    ],
+)
+def test_bad_input(result, call, message):
+    with pytest.raises(InputError, match=message):
+        call(result)
