@@ -1,0 +1,5 @@
+"""`python -m csrl_jax` is the `csrl` command."""
+
+from csrl_jax.cli.app import main
+
+main()

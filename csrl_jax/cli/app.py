@@ -1,0 +1,123 @@
+"""The commands."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from csrl_jax.cli import catalog, document
+from csrl_jax.cli.experiment import sweep_arguments
+from csrl_jax.cli.preview import preview
+from csrl_jax.commands import plain_messages
+from csrl_jax.errors import InputError
+from csrl_jax.results.result import FILE_NAME, Result, load
+from csrl_jax.runner.methods import BUILT_IN
+from csrl_jax.runner.sweep import sweep
+
+REPORT_NAME = "report.html"
+
+app = typer.Typer(
+    help="Constraint Sampling RL: from rules of thumb to a policy, and a verdict on each rule.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _present(result: Result, path: Path, statistic: str = "mean") -> None:
+    print(result.summary(statistic), end="\n\n")
+    if len(verdicts := result.verdicts()):
+        print(verdicts, end="\n\n")
+    result.report(path, statistic=statistic)
+    print(f"Report: {path}")
+
+
+@app.command()
+@plain_messages()
+def run(
+    file: Annotated[Path, typer.Argument(metavar="FILE.toml", help="The experiment.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Such as learner.gamma=0.9. May be repeated."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="By default the file's `out`, or results/FILE.")
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Validate and print the configuration, without training.")
+    ] = False,
+) -> None:
+    """Run, resume or extend an experiment, and write its report."""
+    arguments = sweep_arguments(document.read(file, overrides or ()), file)
+    arguments["out"] = out or arguments["out"]
+    if check:
+        print(json.dumps(preview(arguments), indent=2, ensure_ascii=False))
+    else:
+        _present(sweep(**arguments), arguments["out"] / REPORT_NAME)
+
+
+@app.command()
+@plain_messages()
+def report(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A finished run.")],
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help=f"By default DIR/{REPORT_NAME}.")] = None,
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a row per episode.")] = None,
+    statistic: Annotated[str, typer.Option(help="mean, or iqm for the interquartile mean.")] = "mean",
+) -> None:
+    """Print a run's summary and verdicts, and write its HTML report."""
+    result, home = load(directory), directory.parent if directory.is_file() else directory
+    for target in filter(None, (html, csv)):
+        if target.is_dir() or target.suffix in (".nc", ".npz"):
+            raise InputError(f"{target} is a directory or a run's own data. Name another file.")
+    try:
+        _present(result, html or home / REPORT_NAME, statistic)
+        if csv:
+            result.to_csv(csv)
+            print(f"CSV: {csv}")
+    except OSError as error:
+        raise InputError(f"Cannot write {error.filename}: {error.strerror}.") from None
+
+
+@app.command("list")
+@plain_messages()
+def list_(
+    directory: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="List the runs below it.")] = None,
+) -> None:
+    """List what an experiment can name, or the runs in a directory."""
+    if directory is None:
+        sections = {
+            "Environments (only those with discrete actions can be used)": catalog.environments(),
+            "Tasks": list(catalog.tasks()),
+            "Learners": list(catalog.parts("learner")),
+            "Selectors": list(catalog.parts("selector")),
+            "Methods": list(BUILT_IN),
+        }
+        print("\n\n".join("\n  ".join([title, *names]) for title, names in sections.items()))
+    elif not directory.is_dir():
+        raise InputError(
+            f"There is no directory {directory}. Plain `csrl list` shows environments and tasks."
+        )
+    else:
+        print("\n".join(_runs(directory)) or f"There are no runs in {directory}.")
+
+
+def _runs(directory: Path) -> Iterator[str]:
+    for path in sorted({file.parent for name in ("run.npz", FILE_NAME) for file in directory.rglob(name)}):
+        if not (path / FILE_NAME).exists():
+            yield f"{path}: unfinished"
+            continue
+        try:
+            config = load(path).config
+        except InputError as error:
+            yield f"{path}: {error}"
+            continue
+        methods = ", ".join(f"{method} ({count:,} episodes)" for method, count in config["episodes"].items())
+        grid = "".join(f"; {len(options)} values of {key}" for key, options in config["grid"])
+        yield f"{path}: {config['name']}; {len(config['seeds'])} seeds of {methods}{grid}"
+
+
+def main() -> None:
+    app(prog_name="csrl")

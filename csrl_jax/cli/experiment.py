@@ -1,0 +1,180 @@
+"""An experiment's tables as the arguments of `sweep`."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from csrl_jax.cli import catalog, environment, values
+from csrl_jax.cli.references import References, is_reference
+from csrl_jax.elimination import Elimination
+from csrl_jax.errors import InputError, check_choice
+from csrl_jax.learners.dqn import DoubleDQN
+from csrl_jax.restriction_sets import Restrictions, restrictions
+from csrl_jax.runner.methods import BUILT_IN, Method, grid_axes
+from csrl_jax.selection import UCB
+from csrl_jax.tasks.task import Preset
+
+_DEFAULTS = {"learner": DoubleDQN(), "selector": UCB(), "elimination": Elimination()}
+_PLAIN: dict[str, Any] = {
+    "name": str,
+    "episodes": int,
+    "seeds": int | tuple[int, ...],
+    "evaluate": int,
+    "batch": int,
+    "return_range": tuple[float, float],
+}
+_MOVE = "Put it above the file's first [table]."
+_BOUND = float | tuple[float, ...]
+_KEYS: dict[str, Any] = {
+    **_PLAIN,
+    **dict.fromkeys(("out", "task", "preset", "hard", "shape_reward", "policy_value"), str),
+    **dict.fromkeys(("env", "grid", *_DEFAULTS), dict),
+    "rules": dict | str,
+    "order": tuple[tuple[str, str], ...],
+    "scale_observation": str | tuple[_BOUND, _BOUND],
+    "methods": tuple[str, ...] | dict,
+}
+_METHOD_KEYS: dict[str, Any] = {
+    "only": str | tuple[str, ...],
+    "eliminate": bool,
+    "episodes": int,
+    **dict.fromkeys(_DEFAULTS, dict),
+}
+
+
+def sweep_arguments(document: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """The arguments that the file at `path`, read as `document`, asks for."""
+    given, references = _checked("", document, _KEYS), References(path.parent)
+    problem = _task(given) if "task" in given else _own_problem(given, references)
+    arguments = {
+        "name": path.stem,
+        "seeds": 5,
+        **problem,
+        **{key: given[key] for key in _PLAIN if key in given},
+    }
+    if "episodes" not in arguments:
+        raise InputError("Say how long to train, such as episodes = 300, above the file's first [table].")
+    arguments["out"] = path.parent / given["out"] if "out" in given else Path("results") / path.stem
+    for key in ("scale_observation", "shape_reward", "policy_value"):
+        if key in given:
+            arguments[key] = (
+                references.function(key, given[key]) if isinstance(given[key], str) else given[key]
+            )
+    arguments["rules"] = arguments.get("rules") or restrictions()
+    for part, default in _DEFAULTS.items():
+        arguments[part] = _part(part, arguments.get(part) or default, given.get(part, {}), references)
+    arguments["methods"] = _methods(given, arguments, references)
+    arguments["grid"] = {**(arguments.get("grid") or {}), **_grid(given.get("grid", {}), arguments)}
+    return arguments
+
+
+def _checked(where: str, table: Mapping[str, Any], hints: Mapping[str, Any]) -> dict[str, Any]:
+    for key in table:
+        check_choice(f"key in [{where}]" if where else "key", key, hints)
+    return {
+        key: values.checked(f"{where}.{key}".lstrip("."), value, hints[key]) for key, value in table.items()
+    }
+
+
+def _task(given: Mapping[str, Any]) -> dict[str, Any]:
+    for key in ("env", "rules", "hard", "order"):
+        if key in given:
+            raise InputError(f"A task brings its own environment and rules. Remove `task` or `{key}`.")
+    tasks, preset = catalog.tasks(), given.get("preset", Preset.QUICK)
+    check_choice("task", given["task"], tasks)
+    check_choice("preset", preset, map(str, Preset))
+    task = tasks[given["task"]](Preset(preset))
+    return {"name": task.name, "estimate": preset == Preset.PAPER, **task.arguments}
+
+
+def _own_problem(given: Mapping[str, Any], references: References) -> dict[str, Any]:
+    if "preset" in given:
+        raise InputError("`preset` sets the size of a built-in task, but no `task` is given.")
+    if "env" not in given:
+        raise InputError('Name an environment, as in env = "CartPole-v1", or a task. `csrl list` shows both.')
+    env, params = environment.make(given["env"], references)
+    return {"env": env, "env_params": params, "rules": _rules(given, references)}
+
+
+def _rules(given: Mapping[str, Any], references: References) -> Restrictions:
+    table = given.get("rules", {})
+    if isinstance(table, str):
+        found = references.find("rules", table)
+        if not isinstance(found, Restrictions):
+            raise InputError(
+                f"{table} must come from csrl_jax.restrictions(...). List single rules in [rules]."
+            )
+        if "hard" in given or "order" in given:
+            raise InputError(f"Give `hard` and `order` to csrl_jax.restrictions(...) in {table}.")
+        return found
+    for name, value in table.items():
+        if name == "hard" or (name in _KEYS and not is_reference(value)):
+            raise InputError(f"`{name}` under [rules] would be an ordinary rule. {_MOVE}")
+    return restrictions(
+        {name: references.function(f"rules.{name}", reference) for name, reference in table.items()},
+        hard=references.function("hard", given["hard"]) if "hard" in given else None,
+        order=given.get("order"),
+    )
+
+
+def _part(where: str, base: Any, table: Mapping[str, Any], references: References) -> Any:
+    """`base` with the table's settings. Another `type` starts from that type's defaults."""
+    part, kind, settings = where.rpartition(".")[2], type(base), dict(table)
+    typed = part != "elimination"
+    if typed and "type" in settings:
+        name = values.checked(f"{where}.type", settings.pop("type"), str)
+        if not is_reference(name):
+            check_choice(part, name, catalog.parts(part))
+        kind = references.find(f"{where}.type", name) if is_reference(name) else catalog.parts(part)[name]
+        if not catalog.is_part(part, kind):
+            raise InputError(f"{where}.type: {name} is not a class with the methods of a {part}.")
+    for key in settings:
+        if key in _KEYS and key not in values.parameters(kind):
+            raise InputError(f"`{key}` is not a key of [{where}]. {_MOVE}")
+        check_choice(f"key in [{where}]", key, [*(["type"] if typed else []), *values.parameters(kind)])
+    if kind is type(base):
+        return dataclasses.replace(base, **values.arguments(where, settings, kind, references))
+    return values.build(where, settings, kind, references)
+
+
+def _methods(
+    given: Mapping[str, Any], arguments: Mapping[str, Any], references: References
+) -> dict[str, Method]:
+    usual = arguments.get("methods") or ("csrl", "unconstrained")[: len(arguments["rules"])]
+    known = BUILT_IN | (dict(usual) if isinstance(usual, Mapping) else {})
+    methods = {}
+    for name, table in given.get("methods", {name: {} for name in usual}).items():
+        where = f"methods.{name}"
+        changes = _checked(where, values.checked(where, table, dict), _METHOD_KEYS)
+        if not changes:
+            check_choice("method", name, known)
+        method = known.get(name, Method())
+        if "episodes" in given:
+            changes.setdefault("episodes", None)
+        for part in _DEFAULTS:
+            # What the file says for all methods also reaches a task's method that has its own part.
+            own = getattr(method, part) and _part(
+                part, getattr(method, part), given.get(part, {}), references
+            )
+            changes[part] = _part(
+                f"{where}.{part}", own or arguments[part], changes.get(part, {}), references
+            )
+        methods[name] = dataclasses.replace(method, **changes)
+    return methods
+
+
+def _grid(table: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, list[Any]]:
+    grid = {}
+    for method in arguments["methods"].values():
+        hints = {
+            f"{part}.{name}": hint
+            for part in _DEFAULTS
+            for name, hint in values.parameters(type(getattr(method, part))).items()
+        }
+        for key, options in grid_axes(table).items():
+            check_choice("key in [grid]", key, hints)
+            grid[key] = [
+                values.checked(f"Each value of grid.{key}", option, hints[key]) for option in options
+            ]
+    return grid

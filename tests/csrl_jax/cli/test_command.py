@@ -1,0 +1,280 @@
+import csv
+import json
+import subprocess
+import sys
+
+import pytest
+from flax import struct
+from typer.testing import CliRunner
+
+import csrl_jax
+from csrl_jax import tasks
+from csrl_jax.cli.app import app
+
+CODE = '''
+import flax.linen as nn
+import jax.numpy as jnp
+from flax import struct
+from gymnax.environments import environment, spaces
+
+import csrl_jax
+
+
+@struct.dataclass
+class Params(environment.EnvParams):
+    prizes: jnp.ndarray = struct.field(default_factory=lambda: jnp.array([0.0, 0.5, 1.0]))
+
+
+class Doors(environment.Environment):
+    """One choice among three prizes."""
+
+    def __init__(self, bonus: float = 0.0):
+        self.bonus = bonus
+
+    default_params = property(lambda self: Params())
+
+    def reset_env(self, key, params):
+        return jnp.ones(1), environment.EnvState(time=jnp.int32(0))
+
+    def step_env(self, key, state, action, params):
+        return jnp.ones(1), state, params.prizes[action] + self.bonus, jnp.bool(True), {}
+
+    def action_space(self, params):
+        return spaces.Discrete(3)
+
+
+def best(obs):
+    return jnp.arange(3) == 2
+
+
+def worst(obs):
+    return jnp.arange(3) == 0
+
+
+def short(obs):
+    return jnp.ones(2, bool)
+
+
+both = csrl_jax.restrictions(best=best, worst=worst)
+network = nn.Dense(3)
+'''
+
+TOML = """
+episodes = 60
+seeds = 4
+methods = ["csrl"]
+
+[env]
+name = "doors.py:Doors"
+options.bonus = 10
+params.prizes = [0, 1, 2]
+
+[rules]
+best = "doors.py:best"
+"=[red]worst" = "doors.py:worst"
+
+[learner]
+hidden = [4]
+replay_size = 256
+
+[selector]
+c = 10
+
+[grid]
+"elimination.patience" = [3, 1000]
+"""
+
+
+def csrl(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("experiment")
+    (home / "doors.py").write_text(CODE)
+    return home
+
+
+@pytest.fixture
+def check(home):
+    """The configuration that `--check` prints, or its error message."""
+
+    def check(*overrides, text=TOML):
+        (home / "check.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        done = csrl("run", home / "check.toml", "--check", *(f"--set={item}" for item in overrides))
+        assert done.exit_code == (2 if done.stderr else 0)
+        return done.stderr or json.loads(done.stdout)
+
+    return check
+
+
+@pytest.fixture(scope="module")
+def printed(home):
+    (home / "doors.toml").write_text(TOML)
+    done = csrl("run", home / "doors.toml", "--set", "out=runs/first", "--set", "elimination.threshold=100")
+    assert done.exit_code == 0, done.stderr
+    return done.stdout
+
+
+def test_run_names_the_harmful_rule_dropped_or_not(home, printed):
+    assert sum("=[red]worst" in line and "harmful" in line for line in printed.splitlines()) == 2
+    verdicts = csrl_jax.load(home / "runs/first").verdicts().loc["csrl"]
+    assert verdicts.xs("=[red]worst", level="rule")["dropped"].to_dict() == {3: 4, 1000: 0}
+    assert verdicts.xs("best", level="rule")["mean_return"].tolist() == [12, 12]
+    assert "was dropped in 4 of 4 seeds" in (home / "runs/first/report.html").read_text()
+
+
+def test_the_explanation_of_drops_agrees_with_the_engine(home, printed):
+    result = csrl_jax.load(home / "runs/first")
+    drops, frame = result.drops(), result.to_frame()
+    assert len(drops) == 4 and set(drops["looser"]) == {"U"} and set(drops["mean"]) == {10}
+    assert (drops["leader_mean"] == 12).all() and (drops["max_delta"] <= drops["threshold"]).all()
+    uses = frame[(frame["rule"] == "=[red]worst") & (frame["elimination.patience"] == 3)].groupby("seed")
+    assert uses.size().tolist() == [3] * 4 and uses["episode"].max().tolist() == drops["episode"].tolist()
+
+
+def test_report(home, printed, tmp_path):
+    run = home / "runs/first"
+    done = csrl(
+        "report", run, "--html", tmp_path / "r.html", "--csv", tmp_path / "r.csv", "--statistic", "iqm"
+    )
+    assert "iqm" in done.stdout and "harmful" in (tmp_path / "r.html").read_text()
+    with (tmp_path / "r.csv").open(newline="") as file:
+        assert len(list(csv.DictReader(file))) == 2 * 4 * 60
+    assert "a run's own data" in csrl("report", run, "--csv", run / "results.nc").stderr
+    assert "There are no results" in csrl("report", tmp_path).stderr
+
+
+def test_list_runs(home, printed):
+    for name, file in (("stopped", "run.npz"), ("broken", "results.nc")):
+        (home / "runs" / name).mkdir()
+        (home / "runs" / name / file).write_text("")
+    broken, first, stopped = csrl("list", home).stdout.splitlines()
+    assert "damaged" in broken and stopped.endswith("unfinished")
+    assert first.endswith("doors; 4 seeds of csrl (60 episodes); 2 values of elimination.patience")
+    assert "no directory" in csrl("list", home / "nowhere").stderr
+
+
+def test_python_m_lists_the_catalog():
+    done = subprocess.run(
+        [sys.executable, "-m", "csrl_jax", "list"], capture_output=True, text=True, check=True
+    )
+    assert {"CartPole-v1", "HIV-v0", "DoubleDQN", "Rainbow", "UCB", "ssbas"} <= set(done.stdout.split())
+
+
+def test_overrides(check):
+    config = check(
+        "name=My run",
+        "seeds=[4, 7]",
+        "learner.network=doors.py:network",
+        "grid.elimination.patience=[1, 2, 3]",
+        "methods.ssbas.selector.exponent=0.25",
+        "methods.mine={only = 'best', episodes = 9, learner = 'Rainbow'}",
+        "order=[['U', 'best']]",
+        "hard=doors.py:best",
+    )
+    assert (config["name"], config["runs"], config["hard"]) == ("My run", 3 * 3 * 2, True)
+    assert ["U", "best"] in config["order"]
+    usual, ssbas, mine = config["methods"].values()
+    assert usual["learner"]["hidden"] == [4] and usual["learner"]["network"]["type"] == "Dense"
+    assert ssbas["selector"] == {"type": "UCB", "c": 10, "exponent": 0.25} and not ssbas["eliminate"]
+    assert (mine["only"], mine["episodes"], mine["learner"]["type"]) == (["best"], 9, "Rainbow")
+    assert list(check("methods=['ssbas']")["methods"]) == ["ssbas"]
+    assert check("rules=doors.py:both")["restrictions"] == ["U", "best", "worst"]
+
+
+def test_named_environments(check):
+    config = check("env.params.gravity=3", text='env = "CartPole-v1"\nepisodes = 1')
+    assert config["env"]["params"]["gravity"] == 3 and list(config["methods"]) == ["csrl"]
+    assert "Did you mean 'group'" in check("env.options.grup=1", text='env = "HIV-v0"\nepisodes = 1')
+    assert "gravity must be between" in check(
+        "env.options.gravity=1", text='env = "LunarLander-v0"\nepisodes = 1'
+    )
+    assert "discrete actions" in check(text='env = "Pendulum-v1"\nepisodes = 1')
+
+
+def test_a_newly_exported_selector_is_found(check, monkeypatch):
+    @struct.dataclass
+    class Patient(csrl_jax.UCB):
+        wait: int = 1
+
+    monkeypatch.setattr(csrl_jax, "Patient", Patient, raising=False)
+    monkeypatch.setattr(csrl_jax, "__all__", [*csrl_jax.__all__, "Patient"])
+    assert check("selector=Patient", "selector.wait=4")["methods"]["csrl"]["selector"]["wait"] == 4
+
+
+def test_a_new_task_is_found_and_overrides_reach_all_its_methods(check, monkeypatch, tmp_path):
+    (tmp_path / "toy.py").write_text(
+        "import gymnax, csrl_jax as c\n"
+        "from csrl_jax.tasks.task import Task\n"
+        "def task(preset):\n"
+        "    methods = {'a': c.Method(), 'b': c.Method(learner=c.DoubleDQN(warmup=7), episodes=99)}\n"
+        "    env = gymnax.make('CartPole-v1')[0]\n"
+        "    return Task('toy', preset, 1, dict(env=env, episodes=len(preset), methods=methods))\n"
+    )
+    monkeypatch.setattr(tasks, "__path__", [str(tmp_path)])
+    text = 'task = "toy"\npreset = "smoke"'
+    assert [method["episodes"] for method in check(text=text)["methods"].values()] == [5, 99]
+    b = check("learner.gamma=0.5", "episodes=3", text=text)["methods"]["b"]
+    assert (b["learner"]["gamma"], b["learner"]["warmup"], b["episodes"]) == (0.5, 7, 3)
+    assert "Did you mean 'smoke'" in check("preset=smok", text=text)
+    assert "Remove `task` or `env`" in check("env=CartPole-v1", text=text)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("episode=3", "Did you mean 'episodes'"),
+        ("env.param.x=1", "Did you mean 'params'"),
+        ("env.params.prize=1", "Did you mean 'prizes'"),
+        ("env.options.bonos=1", "Did you mean 'bonus'"),
+        ("env=Cartpole-v1", "Did you mean 'CartPole-v1'"),
+        ("learner.learning_rat=1", "Did you mean 'learning_rate'"),
+        ("learner.typ=Rainbow", "Did you mean 'type'"),
+        ("learner=rainbow", "Did you mean 'Rainbow'"),
+        ("elimination.treshold=1", "Did you mean 'threshold'"),
+        ("methods=['sbas']", "Did you mean 'ssbas'"),
+        ("methods.csrl.onl='best'", "Did you mean 'only'"),
+        ("methods.csrl.only='bets'", "Did you mean 'best'"),
+        (
+            "methods.csrl.selector.exponen=1",
+            "key in [methods.csrl.selector] 'exponen'. Did you mean 'exponent'",
+        ),
+        ("grid.selector.cc=[1]", "Did you mean 'selector.c'"),
+        ("rules.best=doors.py:bets", "Did you mean 'best'"),
+        ("episodes=1.5", "episodes must be a whole number, not 1.5"),
+        ("seeds=true", "seeds must be a whole number or a list (each a whole number), not true"),
+        ("learner.hidden=64", "learner.hidden must be a list (each a whole number), not 64"),
+        ("learner.double=no", "learner.double must be true or false, not 'no'"),
+        ("learner.gamma=2", "learner.gamma must be a number from 0 to 1"),
+        ("learner=doors.py:Doors", "not a class with the methods of a learner"),
+        ("return_range=[1, 0]", "low < high"),
+        ("env.params.prizes=[1, 2]", "must be a list of 3"),
+        ("grid.selector.c=1", "must be a list of values"),
+        ("grid.selector.c=['a']", "Each value of grid.selector.c must be a number"),
+        ("rules.best=gone.py:best", "there is no file"),
+        ("rules.best=doors.py:both", "must be a function"),
+        ("rules.best=doors.py:short", "a mask must be bool[3]"),
+        ("rules.hard=doors.py:best", "would be an ordinary rule"),
+        ("rules.best=lambda obs: obs > 0", "file.py:name"),
+        ("rules.best=doors.py:best(0)", "Unknown name"),
+        ("preset=smoke", "no `task`"),
+        ("episodes", "--set takes key=value"),
+        ("", "--set takes key=value"),
+    ],
+)
+def test_mistakes_are_named(check, override, message):
+    assert message in check(override)
+
+
+def test_files_as_editors_save_them(check, home):
+    assert check(text=TOML.replace("\n", "\r\n").encode("utf-8-sig")) == check()
+    assert "Save it as UTF-8" in check(text=TOML.encode("utf-16"))
+    assert "line 2" in check(text="seeds = 1\nepisodes =\n")
+    assert "Name an environment" in check(text="")
+    assert "episodes = 300" in check(text='env = "CartPole-v1"')
+    assert "above the file's first [table]" in check(
+        text=TOML.replace("[selector]", "evaluate = 1\n[selector]")
+    )
+    assert "Cannot read" in csrl("run", home / "missing.toml").stderr
