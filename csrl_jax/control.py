@@ -41,7 +41,12 @@ def as_one_kernel(function: Callable[[T], T]) -> Callable[[T], T]:
     """
 
     def tagged(operand: T) -> T:
-        return set_xla_metadata(jax.jit(function)(operand), xla_cpu_small_call="true", inlineable="false")
+        traced, shape = jax.make_jaxpr(function, return_shape=True)(operand)
+        kernel = jax.jit(lambda tables, leaves: jax.core.eval_jaxpr(traced.jaxpr, tables, *leaves))
+        # XLA would move constant arguments into the kernel, and then abort on its unused parameters.
+        arguments = lax.optimization_barrier((traced.consts, jax.tree.leaves(operand)))
+        leaves = set_xla_metadata(kernel(*arguments), xla_cpu_small_call="true", inlineable="false")
+        return jax.tree.unflatten(jax.tree.structure(shape), leaves)
 
     return lambda operand: lax.platform_dependent(operand, cpu=tagged, default=function)
 
