@@ -180,10 +180,12 @@ class Loop:
             now = at_step(team.learner, actor, step)
             return team.learner.greedy(now, self.problem.perceive(obs), team.shapes.allowed(obs)[k])
 
+        if (policy_value := self.problem.policy_value) is not None:
+            bandit = team.appraise(bandit, k, reports, lambda: policy_value(greedy))
         record = Record(
             raw_return=world.raw_return,
             shaped_return=world.episode.reward,
-            policy_value=self.problem.policy_value(greedy) if self.problem.policy_value else jnp.nan,
+            policy_value=bandit.worth[k] if self.problem.policy_value else jnp.nan,
             length=world.episode.steps,
             chosen=k,
             delta=delta,

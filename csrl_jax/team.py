@@ -5,6 +5,7 @@ against a gymnax environment, and `Agent` calls them one step at a time.
 """
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from csrl_jax import selection
-from csrl_jax.control import Strategy, take
+from csrl_jax.control import Strategy, put, take
 from csrl_jax.elimination import Elimination, Errors
 from csrl_jax.experience import Memory, Shapes, Transition
 from csrl_jax.learners.protocol import Choice, Learner, Report
@@ -61,12 +62,16 @@ class Bandit(NamedTuple):
         active: `bool[K]`.
         calm: `int[K]`, uses in a row with `delta` at most the threshold.
         recent: `float[K]`, a moving average of returns, which names the best policy at the end.
+        worth: `float[K]`, the exact value of each learner's policy when it was last computed.
+        appraised: `int[K]`, the number of the plan that `worth` belongs to; 0 for none.
     """
 
     chosen: Array
     active: Array
     calm: Array
     recent: Array
+    worth: Array
+    appraised: Array
     tally: Tally
     selector: Any
 
@@ -144,6 +149,8 @@ class Team:
             active=jnp.ones(size, bool),
             calm=jnp.zeros(size, jnp.int32),
             recent=jnp.zeros(size),
+            worth=jnp.zeros(size),
+            appraised=jnp.zeros(size, jnp.int32),
             tally=selection.empty_tally(size, self.settings.return_range),
             selector=self.settings.selector.init(size),
         )
@@ -208,6 +215,13 @@ class Team:
             errors = episode.errors.add(episode.pending + bootstrap)
             change = self.settings.elimination.change(errors, episode.steps)
         return jnp.where(jnp.asarray(self.restrictions.single_action)[bandit.chosen], 0.0, change)
+
+    def appraise(self, bandit: Bandit, k: Array, reports: Report, value: Callable[[], Array]) -> Bandit:
+        """Set learner k's `worth` to `value()`, unless it still follows the plan that was valued."""
+        plan = take(reports.switches, k)
+        changed = (plan == 0) | (plan != take(bandit.appraised, k))
+        worth = self.strategy.when(changed, lambda _: jnp.float32(value()), take(bandit.worth, k))
+        return bandit._replace(worth=put(bandit.worth, k, worth), appraised=put(bandit.appraised, k, plan))
 
     def credit(self, bandit: Bandit, value: Array) -> Bandit:
         """Count the return `value` for the learner that just acted."""
