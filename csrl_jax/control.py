@@ -33,19 +33,24 @@ def put(stack: T, index: Array, member: T) -> T:
     return jax.tree.map(lambda x, y: lax.dynamic_update_index_in_dim(x, y, index, 0), stack, member)
 
 
-def as_one_kernel(function: Callable[[T], T]) -> Callable[[T], T]:
+def as_one_kernel(function: Callable[[T], Any]) -> Callable[[T], Any]:
     """Have XLA's CPU backend compile `function`, loops included, as a single kernel.
 
     This removes the runtime's cost per operation, which dominates scalar code. Matrix products
     get slower, and scatters and sorts are not supported. Other backends run `function` as it is.
     """
 
-    def tagged(operand: T) -> T:
+    def tagged(operand: T) -> Any:
         traced, shape = jax.make_jaxpr(function, return_shape=True)(operand)
-        kernel = jax.jit(lambda tables, leaves: jax.core.eval_jaxpr(traced.jaxpr, tables, *leaves))
+
+        @jax.jit
+        def kernel(tables: Any, leaves: Any) -> Any:
+            # Each table is read once more, so that it stays used if XLA simplifies its real use away.
+            return jax.core.eval_jaxpr(traced.jaxpr, tables, *leaves), [jnp.ravel(x)[:1] for x in tables]
+
         # XLA would move constant arguments into the kernel, and then abort on its unused parameters.
         arguments = lax.optimization_barrier((traced.consts, jax.tree.leaves(operand)))
-        leaves = set_xla_metadata(kernel(*arguments), xla_cpu_small_call="true", inlineable="false")
+        leaves, _ = set_xla_metadata(kernel(*arguments), xla_cpu_small_call="true", inlineable="false")
         return jax.tree.unflatten(jax.tree.structure(shape), leaves)
 
     return lambda operand: lax.platform_dependent(operand, cpu=tagged, default=function)
