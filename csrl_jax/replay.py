@@ -128,9 +128,8 @@ class Replay:
         ends = t.terminated | ~t.next_allowed[0].any()
         row = _Row(t.obs, t.next_obs, t.action, t.reward, ends, t.last, store.heads, pack(t.next_allowed))
         words = jnp.concatenate([_to_words(leaf) for leaf in jax.tree.leaves(row)])
-        rings = store.rings.at[jnp.arange(len(store.heads)), store.heads % (self.capacity + 1)].set(
-            slot, unique_indices=True, mode="promise_in_bounds"
-        )
+        ends = (jnp.arange(len(store.heads)), store.heads % (self.capacity + 1))
+        rings = store.rings.at[ends].set(slot, unique_indices=True, mode="promise_in_bounds")
         return Buffer(
             put(store.rows, slot, words), store.total + keep, rings, store.heads + (t.shared & keep)
         )
@@ -144,11 +143,16 @@ class Replay:
 
     def slots(self, key: Array, store: Buffer, k: Array, shape: tuple[int, ...]) -> Array:
         """Slots drawn uniformly among the transitions that learner k allows."""
-        tail = self._tails(store)[k]
-        # The remainder's bias is below capacity / 2**32.
-        held = jnp.maximum(store.heads[k] - tail, 1).astype(jnp.uint32)
-        offset = (jax.random.bits(key, shape, jnp.uint32) % held).astype(jnp.int32)
-        return store.rings.at[k, (tail + offset) % (self.capacity + 1)].get(mode="promise_in_bounds")
+        tail, head = self._tails(store)[k], store.heads[k]
+
+        def draw() -> Array:
+            # The remainder's bias is below capacity / 2**32.
+            offset = jax.random.bits(key, shape, jnp.uint32) % (head - tail).astype(jnp.uint32)
+            return (tail + offset.astype(jnp.int32)) % (self.capacity + 1)
+
+        # The branch also keeps XLA from fusing the draw into the gather and repeating it per word.
+        places = lax.cond(head > tail, draw, lambda: jnp.zeros(shape, jnp.int32))
+        return store.rings.at[k, places].get(mode="promise_in_bounds")
 
     def gather(self, store: Buffer, slots: Array, k: Array) -> Batch:
         """The n-step transitions that start at `slots`, for learner k.

@@ -9,7 +9,7 @@ import optax
 from flax import struct
 from jax import Array, lax
 
-from csrl_jax.errors import InputError, check_positive
+from csrl_jax.errors import InputError, check_positive, check_range
 from csrl_jax.experience import Shapes
 from csrl_jax.learners import deep
 from csrl_jax.learners.deep import NetworkState
@@ -52,6 +52,8 @@ class DoubleDQN:
         target_period: updates between target copies, which happen at the end of a burst.
         warmup: a learner waits until it allows this many stored transitions.
         value_scale: the network's outputs are multiplied by this. Set it near a typical Q value.
+        value_range: bounds that no true value exceeds, if known. The target network's values are
+            clipped to them, which stops the blow-up that actions missing from shared data can cause.
         hidden: the widths of the default network.
         network: your own Flax module, from a batch of observations to `float[B, A]`.
         batch_size: transitions per update.
@@ -69,6 +71,7 @@ class DoubleDQN:
     target_period: int = 100
     warmup: int = 200
     value_scale: float = 1.0
+    value_range: tuple[float, float] | None = None
     hidden: tuple[int, ...] = struct.field(pytree_node=False, default=(64, 64))
     network: nn.Module | None = struct.field(pytree_node=False, default=None)
     batch_size: int = struct.field(pytree_node=False, default=32)
@@ -80,6 +83,8 @@ class DoubleDQN:
     def check(self) -> None:
         deep.check_settings(self)
         check_positive("learner.value_scale", self.value_scale)
+        if self.value_range is not None:
+            check_range("learner.value_range", self.value_range)
 
     def memory(self, shapes: Shapes) -> Replay:
         return Replay(shapes, self.replay_size, (self.updates, self.batch_size), self.warmup, self.gamma)
@@ -115,6 +120,8 @@ class DoubleDQN:
         # The target network is fixed during a burst, so one large pass serves all of its batches.
         next_obs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), lesson.next_obs)
         valuers = self._outputs(state.target, next_obs, num_actions).reshape(lesson.next_allowed.shape)
+        if self.value_range is not None:
+            valuers = jnp.clip(valuers, *(bound / self.value_scale for bound in self.value_range))
 
         def step(state: NetworkState, inputs: tuple[Batch, Array]) -> tuple[NetworkState, Array]:
             batch, valuer = inputs

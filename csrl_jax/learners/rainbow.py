@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import struct
 from jax import Array, lax
@@ -15,7 +16,7 @@ from csrl_jax.experience import Shapes
 from csrl_jax.learners import deep
 from csrl_jax.learners.deep import NetworkState
 from csrl_jax.learners.protocol import Choice, Report
-from csrl_jax.masks import masked_argmax, pick
+from csrl_jax.masks import masked_argmax
 from csrl_jax.prioritized import PrioritizedReplay, Surprise, WeightedBatch
 from csrl_jax.replay import Replay
 
@@ -23,6 +24,11 @@ from csrl_jax.replay import Replay
 class Layer(NamedTuple):
     kernel: Array
     bias: Array
+
+
+class Noise(NamedTuple):
+    inputs: Array
+    outputs: Array
 
 
 class Weights(NamedTuple):
@@ -46,19 +52,12 @@ class Torso(nn.Module):
         return nn.relu(nn.Dense(self.width)(deep.flatten(obs)))
 
 
-def perturb(key: Array, weights: Weights) -> tuple[Layer, ...]:
-    """Draw the noisy layers, with factorised Gaussian noise (Fortunato et al., 2018)."""
+def draw_noise(key: Array, weights: Weights, draws: int) -> list[Noise]:
+    """Factorised Gaussian noise (Fortunato et al., 2018): for each layer, that of its inputs and outputs."""
     sizes = [size for layer in weights.mean for size in layer.kernel.shape]
-    normal = jax.random.normal(key, (sum(sizes),))
-    # The barrier keeps XLA from drawing the noise again for every entry of the outer product.
-    noise = lax.optimization_barrier(jnp.sign(normal) * jnp.sqrt(jnp.abs(normal)))
-    parts = lax.split(noise, sizes)
-    return tuple(
-        Layer(mean.kernel + spread.kernel * jnp.outer(rows, columns), mean.bias + spread.bias * columns)
-        for mean, spread, rows, columns in zip(
-            weights.mean, weights.spread, parts[::2], parts[1::2], strict=True
-        )
-    )
+    normal = jax.random.normal(key, (draws, sum(sizes)))
+    parts = lax.split(jnp.sign(normal) * jnp.sqrt(jnp.abs(normal)), sizes, axis=1)
+    return [Noise(*pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
 
 
 def project(*, chances: Array, locations: Array, atoms: Array) -> Array:
@@ -149,62 +148,72 @@ class Rainbow:
         weights = Weights(deep.parameters_of(variables), tuple(mean), tuple(spread))
         return deep.initial_state(weights, unrestricted)
 
-    def logits(self, torso: Any, layers: tuple[Layer, ...], obs: Any) -> Array:
-        """`float[B, A, atoms]`.
+    def heads(self, weights: Weights, obs: Any, noise: list[Noise] | None = None) -> Array:
+        """The dueling heads side by side, `float[B, (1 + A) * atoms]`. The noisy kernel is never formed."""
+        x: Any = self._torso.apply({"params": weights.torso}, obs)
+        for i, (mean, spread) in enumerate(zip(weights.mean, weights.spread, strict=True)):
+            y = x @ mean.kernel + mean.bias
+            if noise is not None:
+                y += ((x * noise[i].inputs) @ spread.kernel + spread.bias) * noise[i].outputs
+            x = y if i == len(weights.mean) - 1 else nn.relu(y)
+        return x
 
-        The dueling mean runs over all actions, so no mask enters the network and a state with
-        one allowed action has ordinary, finite gradients.
+    def logits(self, heads: Array, action: Array) -> Array:
+        """`value + advantage[action] - mean advantage`: `float[B, atoms]`. Action -1 leaves out its term.
+
+        The mean runs over all actions, so no mask enters the network, and a state with one allowed
+        action has ordinary gradients. The sum is a matrix product, which a CPU does far faster.
         """
-        x: Any = self._torso.apply({"params": torso}, obs)
-        for layer in layers[:-1]:
-            x = nn.relu(x @ layer.kernel + layer.bias)
-        heads = (x @ layers[-1].kernel + layers[-1].bias).reshape(len(x), -1, self.atoms)
-        value, advantage = heads[:, :1], heads[:, 1:]
-        return value + advantage - advantage.mean(1, keepdims=True)
+        head, atom = np.divmod(np.arange(heads.shape[-1]), self.atoms)
+        shared = np.where(head == 0, 1.0, -1 / head.max()).astype(np.float32)
+        mixed = heads * (shared + ((head - 1 == action[:, None]) & (head > 0)))
+        return jnp.matmul(mixed, np.eye(self.atoms, dtype=np.float32)[atom], precision="highest")
 
-    def _expected(self, logits: Array) -> Array:
+    def expected(self, heads: Array) -> Array:
+        """Every action's expected value: `float[B, A]`."""
+        advantages = heads[:, self.atoms :].reshape(len(heads), -1, self.atoms)
+        logits = advantages + self.logits(heads, jnp.full(len(heads), -1))[:, None]
         odds = jnp.exp(logits - logits.max(-1, keepdims=True))
-        return (odds * self.support).sum(-1) / odds.sum(-1)
+        sums = jnp.matmul(odds, jnp.stack([self.support, jnp.ones(self.atoms)], 1), precision="highest")
+        return sums[..., 0] / sums[..., 1]
 
     def act(self, key: Array, state: NetworkState, obs: Any, allowed: Array) -> Choice:
         noise_key, key = jax.random.split(key)
-        layers = perturb(noise_key, state.params)
-        q = self._expected(self.logits(state.params.torso, layers, deep.batch_of_one(obs)))[0]
-        return deep.epsilon_greedy(key, q, allowed, chance=deep.epsilon(self, state), gamma=self.gamma)
+        heads = self.heads(state.params, deep.batch_of_one(obs), draw_noise(noise_key, state.params, 1))
+        chance = deep.epsilon(self, state)
+        return deep.epsilon_greedy(key, self.expected(heads)[0], allowed, chance=chance, gamma=self.gamma)
 
     def greedy(self, state: NetworkState, obs: Any, allowed: Array) -> Array:
-        logits = self.logits(state.params.torso, state.params.mean, deep.batch_of_one(obs))
-        return masked_argmax(self._expected(logits)[0], allowed)
+        return masked_argmax(self.expected(self.heads(state.params, deep.batch_of_one(obs)))[0], allowed)
 
     def update(self, key: Array, state: NetworkState, lesson: WeightedBatch) -> tuple[NetworkState, Report]:
         target_key, key = jax.random.split(key)
         support = self.support
         # The target network is fixed during a burst, so one large pass serves all of its batches.
         next_obs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), lesson.batch.next_obs)
-        valuers = self.logits(state.target.torso, perturb(target_key, state.target), next_obs)
-        valuers = valuers.reshape(*lesson.batch.next_allowed.shape, self.atoms)
-
-        def of_action(logits: Array, action: Array) -> Array:
-            return pick(logits.swapaxes(1, 2), action[:, None])
+        valuers = self.heads(state.target, next_obs, draw_noise(target_key, state.target, 1))
 
         def step(state: NetworkState, inputs: Any) -> tuple[NetworkState, tuple[Array, Array]]:
-            key, (batch, weights, _), valuer = inputs
-            chooser = self._expected(self.logits(state.params.torso, state.params.mean, batch.next_obs))
+            noise, (batch, weights, _), valuer = inputs
+            best = masked_argmax(self.expected(self.heads(state.params, batch.next_obs)), batch.next_allowed)
             target = project(
-                chances=jax.nn.softmax(of_action(valuer, masked_argmax(chooser, batch.next_allowed))),
+                chances=jax.nn.softmax(self.logits(valuer, best)),
                 locations=batch.reward[:, None] + batch.discount[:, None] * support,
                 atoms=support,
             )
 
             def loss(params: Weights) -> tuple[Array, tuple[Array, Array]]:
-                logits = of_action(self.logits(params.torso, perturb(key, params), batch.obs), batch.action)
+                logits = self.logits(self.heads(params, batch.obs, noise), batch.action)
                 losses = optax.softmax_cross_entropy(logits, target)
                 return (weights * losses).mean(), (losses, target @ support)
 
             grads, seen = jax.grad(loss, has_aux=True)(state.params)
-            shrink = jnp.minimum(1.0, self.gradient_clip / optax.tree.norm(grads))
-            return deep.adam_step(state, optax.tree.scale(shrink, grads), self.learning_rate), seen
+            norm = jnp.sqrt(sum(jnp.vdot(leaf, leaf) for leaf in jax.tree.leaves(grads)))
+            grads = optax.tree.scale(jnp.minimum(1.0, self.gradient_clip / norm), grads)
+            return deep.adam_step(state, grads, self.learning_rate), seen
 
-        state, (losses, q) = lax.scan(step, state, (jax.random.split(key, self.updates), lesson, valuers))
+        noise = draw_noise(key, state.params, self.updates)
+        valuers = valuers.reshape(self.updates, self.batch_size, -1)
+        state, (losses, q) = lax.scan(step, state, (noise, lesson, valuers))
         report = Report(losses.mean(), q.mean(), Surprise(lesson.slots, losses))
         return deep.refresh_target(state, period=self.target_period, burst=self.updates), report
