@@ -1,6 +1,8 @@
 """The commands."""
 
+import io
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -54,7 +56,7 @@ def run(
     arguments = sweep_arguments(document.read(file, overrides or ()), file)
     arguments["out"] = out or arguments["out"]
     if check:
-        print(json.dumps(preview(arguments), indent=2, ensure_ascii=False))
+        print(json.dumps(preview(arguments), indent=2))
     else:
         _present(sweep(**arguments), arguments["out"] / REPORT_NAME)
 
@@ -119,5 +121,16 @@ def _runs(directory: Path) -> Iterator[str]:
         yield f"{path}: {config['name']}; {len(config['seeds'])} seeds of {methods}{grid}"
 
 
+def reproduce() -> typer.Typer:
+    """A command for each of the papers' figures."""
+    commands = typer.Typer(help="Reproduce a paper's figure.", no_args_is_help=True, rich_markup_mode=None)
+    for name, figure in catalog.figures().items():
+        commands.command(name)(plain_messages()(figure))
+    return commands
+
+
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
+    app.add_typer(reproduce(), name="reproduce")
     app(prog_name="csrl")
