@@ -50,7 +50,8 @@ def as_one_kernel(function: Callable[[T], Any]) -> Callable[[T], Any]:
 
         # XLA would move constant arguments into the kernel, and then abort on its unused parameters.
         arguments = lax.optimization_barrier((traced.consts, jax.tree.leaves(operand)))
-        leaves, _ = set_xla_metadata(kernel(*arguments), xla_cpu_small_call="true", inlineable="false")
+        outputs = set_xla_metadata(kernel(*arguments), xla_cpu_small_call="true", inlineable="false")
+        leaves, _ = lax.optimization_barrier(outputs)  # or JAX would prune those reads
         return jax.tree.unflatten(jax.tree.structure(shape), leaves)
 
     return lambda operand: lax.platform_dependent(operand, cpu=tagged, default=function)
