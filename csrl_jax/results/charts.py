@@ -50,7 +50,7 @@ def returns(groups: Sequence[Group], variable: str, window: int | None) -> Figur
         if p % columns == 0:
             axes.set_ylabel(variable.replace("_", " ").capitalize())
     name = literal(groups[0].config["name"])
-    figure.suptitle(f"{name}: mean and 95% interval, smoothed over {window:,} episodes", fontsize="medium")
+    figure.suptitle(f"{name}: mean and 95% interval, smoothing window {window:,}", fontsize="medium")
     return figure
 
 
