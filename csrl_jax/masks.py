@@ -14,7 +14,15 @@ def masked_argmax(values: Array, allowed: Array) -> Array:
     """
     chex.assert_equal_shape([values, allowed])
     floored = jnp.maximum(values, jnp.finfo(values.dtype).min)
-    return jnp.argmax(jnp.where(allowed, floored, -jnp.inf), axis=-1).astype(jnp.int32)
+    masked = jnp.where(allowed, floored, -jnp.inf)
+    if masked.shape[-1] > 8:
+        return jnp.argmax(masked, axis=-1).astype(jnp.int32)
+    # On a CPU, XLA's argmax over a short axis is many times as slow as comparing its columns.
+    best, *others = jnp.unstack(jnp.where(jnp.isnan(masked), jnp.inf, masked), axis=-1)
+    index = jnp.zeros(best.shape, jnp.int32)
+    for action, value in enumerate(others, 1):
+        index, best = jnp.where(value > best, action, index), jnp.maximum(value, best)
+    return index
 
 
 def pick(values: Array, action: Array) -> Array:
