@@ -90,11 +90,15 @@ class Problem:
             View(obs, state, info), jnp.asarray(reward).astype(jnp.float32).reshape(()), terminated, last
         )
 
+    def _key(self, key: Array) -> Array:
+        """An environment that sets `any_key = True` is spared the default generator, which is slow."""
+        return key if getattr(self.env, "any_key", False) and not self.wrapped else _default_key(key)
+
     def reset(self, key: Array) -> View:
-        return View(*_cast(self.env.reset(_default_key(key), self.params), self._spec))
+        return View(*_cast(self.env.reset(self._key(key), self.params), self._spec))
 
     def step(self, key: Array, state: Any, action: Array) -> Outcome:
-        outcome = self._step(_default_key(key), state, action)
+        outcome = self._step(self._key(key), state, action)
         return outcome._replace(view=View(*_cast(outcome.view[:2], self._spec), outcome.view.info))
 
     def perceive(self, obs: Any) -> Any:

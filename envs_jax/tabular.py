@@ -58,6 +58,8 @@ class Tabular(environment.Environment[TabularState, TabularParams]):
     """The MDP in `params`. The observation is the state's index, an `int32` scalar."""
 
     version = 0
+    any_key = True
+    """It works with keys of any generator, so a trainer need not convert its own to the default kind."""
 
     def __init__(self, params: TabularParams):
         self._params = params
