@@ -25,6 +25,8 @@ CPU_OPTIONS: dict[str, Any] = {
     # handing it to a kernel library, costs more than it gains.
     "xla_cpu_multi_thread_eigen": False,
     "xla_cpu_experimental_ynn_fusion_type": "",
+    # Splitting a large operation inside `as_one_kernel` would also fail to compile.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
 
