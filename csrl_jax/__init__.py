@@ -7,6 +7,7 @@ from csrl_jax.elimination import Elimination
 from csrl_jax.errors import InputError, SweepWarning
 from csrl_jax.export import load_policy
 from csrl_jax.learners.dqn import DoubleDQN
+from csrl_jax.learners.lsvi import LSVI
 from csrl_jax.learners.rainbow import Rainbow
 from csrl_jax.restriction_sets import restrictions
 from csrl_jax.results.result import Result, load
@@ -14,8 +15,10 @@ from csrl_jax.rules import all_of, any_of, from_info, from_state, prerequisites,
 from csrl_jax.runner.methods import Method
 from csrl_jax.runner.sweep import sweep
 from csrl_jax.selection import UCB
+from csrl_jax.switching import SwitchEveryEpisode, SwitchInBatches, SwitchRarely
 
 __all__ = [
+    "LSVI",
     "UCB",
     "Agent",
     "DoubleDQN",
@@ -25,6 +28,9 @@ __all__ = [
     "Rainbow",
     "Result",
     "SweepWarning",
+    "SwitchEveryEpisode",
+    "SwitchInBatches",
+    "SwitchRarely",
     "all_of",
     "any_of",
     "check_rules",

@@ -10,6 +10,7 @@ __all__ = ["factory", "make", "registered_envs"]
 
 _MODULES = {
     "Education-v0": "education",
+    "HardLinearMDP-v0": "linear_mdp",
     "HIV-v0": "hiv",
     "LunarLander-v0": "lander",
     "Recommender-v0": "recommender",

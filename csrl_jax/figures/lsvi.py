@@ -1,0 +1,91 @@
+"""LSVI-UCB under a switch budget: regret over episodes, and regret against switches used."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from csrl_jax.results import statistics
+from csrl_jax.results.result import Result
+
+__all__ = ["VARIANTS", "Runs", "draw", "runs_of", "table"]
+
+VARIANTS = {"batch": "Batch", "rare": "RareSwitch"}
+_COLOURS = {"batch": "Blues", "rare": "Oranges"}
+_BAND = (0.2, 0.8)
+_POINTS = 500
+
+
+class Runs(NamedTuple):
+    """One setting.
+
+    Attributes:
+        regret: `float[S, E]`, the exact regret so far divided by the episodes so far.
+        switches: `float[S]`, the policies made in all.
+    """
+
+    regret: np.ndarray
+    switches: np.ndarray
+
+
+def runs_of(result: Result, optimal_value: float) -> dict[str, Runs]:
+    """Each method's runs, without any that failed."""
+
+    def of(method: str, variable: str) -> np.ndarray:
+        return statistics.complete(result.curves(variable).sel(method=method).values.astype(np.float64))
+
+    runs = {}
+    for method in result.methods:
+        gaps = optimal_value - of(method, "policy_value")
+        runs[method] = Runs(gaps.cumsum(1) / np.arange(1, gaps.shape[1] + 1), of(method, "switches")[:, -1])
+    return runs
+
+
+def table(settings: Mapping[str, Runs]) -> pd.DataFrame:
+    """Per setting: the final mean regret per episode, its 20% and 80% quantiles, and the mean switches."""
+    rows = {
+        name: (runs.regret[:, -1].mean(), *np.quantile(runs.regret[:, -1], _BAND), runs.switches.mean())
+        for name, runs in settings.items()
+    }
+    columns = ["regret", "q20", "q80", "switches"]
+    return pd.DataFrame.from_dict(rows, orient="index", columns=columns).rename_axis("setting")
+
+
+def _draw_curve(axes: Axes, name: str, runs: Runs, colour: Any) -> None:
+    shown = np.unique(np.linspace(0, runs.regret.shape[1] - 1, _POINTS).astype(int))
+    regret = runs.regret[:, shown]
+    axes.plot(shown + 1, regret.mean(0), color=colour, linewidth=1.4, label=name)
+    axes.fill_between(shown + 1, *np.quantile(regret, _BAND, axis=0), color=colour, alpha=0.2, linewidth=0)
+
+
+def _draw_ends(axes: Axes, label: str, settings: Mapping[str, Runs], colour: Any) -> None:
+    ends = table(settings).sort_values("switches")
+    axes.plot(ends["switches"], ends["regret"], "o-", color=colour, markersize=4, linewidth=1.2, label=label)
+    axes.vlines(ends["switches"], ends["q20"], ends["q80"], color=colour, linewidth=1)
+
+
+def draw(baseline: Mapping[str, Runs], variants: Mapping[str, Mapping[str, Runs]], preset: str) -> Figure:
+    """A regret panel for each of `variants`, keyed as `VARIANTS`, and one of regret against switches."""
+    figure = Figure(figsize=(4.4 * (len(variants) + 1), 4.2), layout="constrained")
+    *panels, trade_off = figure.subplots(1, len(variants) + 1, sharey=True)
+    _draw_ends(trade_off, ", ".join(baseline), baseline, "black")
+    for axes, (part, settings) in zip(panels, variants.items(), strict=True):
+        shades = colormaps[_COLOURS[part]](np.linspace(0.4, 0.95, len(settings)))
+        for (name, runs), colour in zip(settings.items(), shades, strict=True):
+            _draw_curve(axes, name, runs, colour)
+        for name, runs in baseline.items():
+            _draw_curve(axes, name, runs, "black")
+        axes.set(title=VARIANTS[part], xlabel="Episode")
+        _draw_ends(trade_off, VARIANTS[part], settings, shades[len(shades) // 2])
+    trade_off.set(title="After the last episode", xlabel="Switches used", xscale="log", ylim=(0, None))
+    panels[0].set_ylabel("Exact regret / episodes so far")
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(fontsize="small", frameon=False, ncols=2, loc="upper right")
+    seeds = len(next(iter(baseline.values())).regret)
+    figure.suptitle(f"LSVI-UCB under a switch budget ({preset} preset): means of {seeds} runs, 20-80% bands")
+    return figure

@@ -1,0 +1,169 @@
+"""Restricted LSVI-UCB (Jin et al., 2020) under a switching rule (Wang, Zhou and Gu, 2021)."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import struct
+from gymnax.environments import spaces
+from jax import Array, lax
+
+from csrl_jax.control import take
+from csrl_jax.errors import InputError, check_count, check_number
+from csrl_jax.experience import Shapes
+from csrl_jax.learners.lsvi_finite import Counts, Regressions
+from csrl_jax.learners.lsvi_memory import Lesson, Planning
+from csrl_jax.learners.lsvi_ridge import Evidence, Features, of_each_action
+from csrl_jax.learners.lsvi_stored import StoredTransitions
+from csrl_jax.learners.protocol import Choice, Report
+from csrl_jax.masks import masked_argmax
+from csrl_jax.switching import Progress, SwitchEveryEpisode, Switching
+
+
+class Plan(NamedTuple):
+    """A learner's state: its frozen policy, and the evidence and report from when it was made."""
+
+    policy: Any
+    evidence: Evidence
+    report: Report
+
+
+class Moment(NamedTuple):
+    """A policy at one step of an episode."""
+
+    policy: Any
+    step: Array
+
+
+@struct.dataclass
+class LSVI:
+    """Least-squares value iteration with upper confidence bounds, for episodes of at most H steps.
+
+    Give `states` if observations are state numbers: an episode then has a fixed cost. Otherwise
+    give `capacity`, and transitions are stored.
+
+    Attributes:
+        horizon: H.
+        features: `(obs, action) -> float[d]`, written with `jax.numpy`. None is one-hot.
+        states: S, where observations are whole numbers from 0 to S - 1.
+        capacity: the most episodes that can be stored, and so played.
+        switching: when to make a new policy.
+        beta: the weight of the bonus.
+        ridge: lambda, the regression's penalty.
+        max_reward: the largest expected reward of a step. Q is capped at this times the steps left.
+    """
+
+    horizon: int = struct.field(pytree_node=False)
+    features: Features | None = struct.field(pytree_node=False, default=None)
+    states: int | None = struct.field(pytree_node=False, default=None)
+    capacity: int | None = struct.field(pytree_node=False, default=None)
+    switching: Switching = struct.field(default_factory=SwitchEveryEpisode)
+    beta: float = 1.0
+    ridge: float = 1.0
+    max_reward: float = 1.0
+
+    train_every = None
+
+    @property
+    def scalar_steps(self) -> bool:
+        return self.states is not None
+
+    def check(self) -> None:
+        check_count("learner.horizon", self.horizon)
+        if (self.states is None) == (self.capacity is None):
+            raise InputError(
+                "LSVI takes either `states`, if observations are state numbers, or else `capacity`, "
+                f"the episodes to store. It got states={self.states!r} and capacity={self.capacity!r}."
+            )
+        if self.states is None:
+            check_count("learner.capacity", self.capacity)
+        else:
+            check_count("learner.states", self.states)
+        if not callable(self.features) and (self.features is not None or self.states is None):
+            raise InputError(
+                "learner.features must be a function `(obs, action) -> float[d]`, or None for one-hot "
+                f"features, which need `states`. It is of type {type(self.features).__name__}."
+            )
+        if isinstance(self.switching, type) or not hasattr(self.switching, "due"):
+            raise InputError(
+                "learner.switching must be SwitchEveryEpisode(), SwitchInBatches(...) or "
+                f"SwitchRarely(...), not {self.switching!r}."
+            )
+        self.switching.check()
+        check_number("learner.beta", self.beta, 0, 1e15)
+        check_number("learner.ridge", self.ridge, 1e-6, 1e15)
+        check_number("learner.max_reward", self.max_reward, 0, 1e15)
+
+    def check_task(self, env: Any, params: Any, episodes: int) -> None:
+        if params.max_steps_in_episode > self.horizon:
+            raise InputError(
+                f"learner.horizon is {self.horizon}, but episodes can last {params.max_steps_in_episode} "
+                "steps. Raise it, or lower `max_steps_in_episode` in env_params."
+            )
+        if self.capacity is not None and episodes > self.capacity:
+            raise InputError(f"learner.capacity is {self.capacity}, too small to store {episodes} episodes.")
+        if self.states is not None:
+            space = env.observation_space(params)
+            if isinstance(space, spaces.Discrete) and space.n != self.states:
+                raise InputError(
+                    f"learner.states is {self.states}, but the environment has {space.n} states."
+                )
+
+    def memory(self, shapes: Shapes) -> Counts | Regressions | StoredTransitions:
+        common = (shapes, self.horizon, self.ridge)
+        if self.features is None:
+            return Counts(*common, self.states or 0)
+        if self.states is None:
+            return StoredTransitions(*common, self.capacity or 0, self.features)
+        return Regressions(*common, self.states, self.features)
+
+    def init(self, key: Array, shapes: Shapes, unrestricted: Array) -> Plan:
+        report = Report(jnp.float32(0), jnp.float32(0), switches=jnp.int32(0))
+        return Plan(self.memory(shapes).blank_policy(), Evidence.none(self.horizon), report)
+
+    def at_step(self, state: Plan, step: Any) -> Moment:
+        """Steps past the horizon use the last step's policy."""
+        if step is None:
+            raise InputError(
+                "An LSVI policy depends on the step of the episode: pass `step`, counted from 0."
+            )
+        return Moment(state.policy, jnp.clip(step, 0, self.horizon - 1))
+
+    def act(self, key: Array, state: Moment, obs: Any, allowed: Array) -> Choice:
+        action, value = self._choose(state, obs, allowed)
+        return Choice(action, value, value)
+
+    def greedy(self, state: Moment, obs: Any, allowed: Array) -> Array:
+        """The same as `act`: the bonus is part of the policy."""
+        return self._choose(state, obs, allowed)[0]
+
+    def _choose(self, state: Moment, obs: Any, allowed: Array) -> tuple[Array, Array]:
+        if self.features is None or self.states is not None:
+            return state.policy.choose(state.step, obs, allowed)
+        q = take(state.policy, state.step).q(of_each_action(self.features, obs, len(allowed)))
+        action = masked_argmax(q, allowed)
+        return action, q[action]
+
+    def update(self, key: Array, state: Plan, lesson: Lesson) -> tuple[Plan, Report]:
+        """Make a new policy if a switch is due. Otherwise the last policy and its report stand."""
+        model, store, k = lesson
+        first = state.report.switches == 0
+        progress = Progress(
+            episodes=store.evidence.episodes,
+            last_switch=state.evidence.episodes,
+            policies=state.report.switches,
+            growth=store.evidence.log_det.since(state.evidence.log_det),
+            dim=model.dim,
+        )
+
+        def switch(_: Array, old: Plan) -> Plan:
+            caps = self.max_reward * jnp.arange(self.horizon, 0, -1, dtype=jnp.float32)
+            # Tied to the loop's state, or XLA would hoist the plan out and make it in every episode.
+            seen, old = lax.optimization_barrier((store, old))
+            policy, report = model.plan(seen, k, old.policy, Planning(self.beta, caps))
+            # A first policy has no predecessor. It must not look converged for as long as it is kept.
+            loss = jnp.where(first, caps[0], report.loss)
+            return Plan(policy, store.evidence, Report(loss, report.q, switches=old.report.switches + 1))
+
+        # A loop of zero turns runs in place, where a `cond` would copy the policy.
+        state = lax.fori_loop(0, (first | self.switching.due(progress)).astype(jnp.int32), switch, state)
+        return state, state.report

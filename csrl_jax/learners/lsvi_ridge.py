@@ -1,0 +1,98 @@
+"""Ridge regression by rank-one updates, in forms that stay accurate in float32.
+
+`Lambda` itself is never formed: its entries grow with the episodes, and their rounding would
+swamp its small eigenvalues. What is kept is a `root`, with `root.T @ root = inverse(Lambda)`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from csrl_jax.control import put, take
+from csrl_jax.errors import InputError
+from csrl_jax.experience import Shapes, Transition
+
+Features = Callable[[Any, Array], Array]
+"""`(obs, action) -> float[d]`."""
+
+
+class LogDet(NamedTuple):
+    """`log det Lambda - log det (ridge * I)`, as a compensated sum: its value is `total - excess`."""
+
+    total: Array
+    excess: Array
+
+    def add(self, gain: Array) -> "LogDet":
+        corrected = gain - self.excess
+        total = self.total + corrected
+        return LogDet(total, (total - self.total) - corrected)
+
+    def since(self, earlier: "LogDet") -> Array:
+        return (self.total - earlier.total) - (self.excess - earlier.excess)
+
+
+class Evidence(NamedTuple):
+    """How much has been seen: the episodes played, and a `LogDet` for each of the H steps."""
+
+    episodes: Array
+    log_det: LogDet
+
+    @classmethod
+    def none(cls, horizon: int) -> "Evidence":
+        return cls(jnp.int32(0), LogDet(jnp.zeros(horizon), jnp.zeros(horizon)))
+
+    def add(self, transition: Transition, *, gain: Array, keep: Array) -> "Evidence":
+        """Count a transition that raised its step's log-determinant by `gain`."""
+        before = take(self.log_det, transition.step)
+        after = jax.tree.map(lambda new, old: jnp.where(gain > 0, new, old), before.add(gain), before)
+        return Evidence(self.episodes + (keep & transition.last), put(self.log_det, transition.step, after))
+
+
+def first_roots(*, horizon: int, dim: int, ridge: Any) -> Array:
+    """`float[H, d, d]`, for `Lambda = ridge * I`."""
+    return jnp.broadcast_to(jnp.eye(dim) / jnp.sqrt(ridge), (horizon, dim, dim))
+
+
+def absorb(*, root: Array, phi: Array) -> tuple[Array, Array, Array]:
+    """Add `phi phi^T` to `Lambda`, by Potter's square-root update. A zero `phi` changes nothing.
+
+    Returns the new root `float[d, d]`, the new `inverse(Lambda) @ phi`, and the gain in `log det`.
+    """
+    whitened = (root * phi).sum(1)
+    solved = (root * whitened[:, None]).sum(0)
+    variance = (whitened**2).sum()
+    ratio = 1 + variance
+    return root - jnp.outer(whitened, solved / (ratio + jnp.sqrt(ratio))), solved / ratio, jnp.log1p(variance)
+
+
+def product(a: Array, b: Array) -> Array:
+    """`a @ b` in full float32, which accelerators do not use by default."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def optimistic(*, estimate: Array, width: Array, beta: Any, cap: Array) -> Array:
+    """LSVI-UCB's Q (Jin et al., 2020, Algorithm 1). `width` is `sqrt(phi^T inverse(Lambda) phi)`."""
+    return jnp.minimum(estimate + beta * width, cap)
+
+
+def of_each_action(features: Features, obs: Any, num_actions: int) -> Array:
+    """`float[A, d]`."""
+    return jax.vmap(lambda action: jnp.asarray(features(obs, action), jnp.float32))(jnp.arange(num_actions))
+
+
+def dimension(features: Features, shapes: Shapes) -> int:
+    """d, found without running `features`."""
+    action = jax.ShapeDtypeStruct((), jnp.int32)
+    try:
+        phi = jax.eval_shape(lambda obs, action: jnp.asarray(features(obs, action)), shapes.obs, action)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise InputError(
+            "learner.features cannot be compiled. Write it with jax.numpy: `jnp.where` for `if`, and "
+            f"`jnp.asarray(table)[obs, action]` for a table. ({type(error).__name__})"
+        ) from error
+    if phi.ndim != 1 or not phi.size:
+        raise InputError(f"learner.features gave shape {phi.shape}; it must give a vector, `float[d]`.")
+    return phi.size
