@@ -64,9 +64,9 @@ class Linkage(NamedTuple):
             for i in _BODIES
         )
         ab, ac, bc = (arms[i].dot(arms[j]) * (-m[i] * m[j] / total) for i, j in [(0, 1), (0, 2), (1, 2)])
-        cofactors = b * c - bc * bc, ac * bc - ab * c, ab * bc - ac * b
-        determinant = _dot((a, ab, ac), cofactors)
-        cofactors += a * c - ac * ac, ab * ac - a * bc, a * b - ab * ab
+        top = b * c - bc * bc, ac * bc - ab * c, ab * bc - ac * b
+        cofactors = *top, a * c - ac * ac, ab * ac - a * bc, a * b - ab * ab
+        determinant = _dot((a, ab, ac), top)
         xx, xy, xz, yy, yz, zz = (cofactor / determinant for cofactor in cofactors)
         return cls(arms, ((xx, xy, xz), (xy, yy, yz), (xz, yz, zz)))
 
