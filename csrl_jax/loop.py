@@ -16,6 +16,7 @@ from csrl_jax.experience import Transition
 from csrl_jax.learners.protocol import Choice, at_step
 from csrl_jax.problem import Outcome, Problem
 from csrl_jax.rules import View
+from csrl_jax.selection import UCB
 from csrl_jax.team import Bandit, Episode, Learners, Stream, Team, new_episode
 
 LOG_SIZE = 1024
@@ -93,6 +94,11 @@ class Loop:
     problem: Problem
     team: Team
 
+    @property
+    def _scalar(self) -> bool:
+        """Whether the work is so small that launching kernels would cost more than running them."""
+        return getattr(self.team.learner, "scalar_steps", False) and not self.team.strategy.vectorised
+
     def _masks(self, view: View) -> tuple[Array, Array]:
         return self.team.restrictions.allowed(view, self.problem.num_actions)
 
@@ -159,8 +165,7 @@ class Loop:
         def until_pause(carry: tuple[World, Any, Array, Array]) -> tuple[World, Any, Array, Array]:
             return lax.while_loop(lambda carry: carry[-1], once, carry)
 
-        scalar_steps = getattr(team.learner, "scalar_steps", False) and not strategy.vectorised
-        run = as_one_kernel(until_pause) if scalar_steps else until_pause
+        run = as_one_kernel(until_pause) if self._scalar else until_pause
         world, store, steps, _ = run((state.world, state.store, state.steps, strategy.anywhere(live)))
         return state._replace(world=world, store=store, steps=steps)
 
@@ -174,7 +179,13 @@ class Loop:
         team, world, k, reports = self.team, state.world, state.bandit.chosen, state.learners.reports
         final = self.choose(actor, k, world, state.steps)
         bootstrap = jnp.where(world.terminated | ~world.allowed[k].any(), 0.0, final.bootstrap)
-        bandit, delta = team.conclude(state.bandit, world.episode, reports, bootstrap)
+
+        def judge(_: tuple[()]) -> tuple[Bandit, Array]:
+            return team.conclude(state.bandit, world.episode, reports, bootstrap)
+
+        # Another selector may sort or scatter, which a single kernel cannot.
+        fused = self._scalar and type(team.settings.selector) is UCB
+        bandit, delta = (as_one_kernel(judge) if fused else judge)(())
 
         def greedy(obs: Any, step: Any = None) -> Array:
             now = at_step(team.learner, actor, step)
