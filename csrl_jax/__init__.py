@@ -9,6 +9,8 @@ from csrl_jax.export import load_policy
 from csrl_jax.learners.dqn import DoubleDQN
 from csrl_jax.learners.lsvi import LSVI
 from csrl_jax.learners.rainbow import Rainbow
+from csrl_jax.learners.ucrl_linear import LinearModel, LinearUCRL
+from csrl_jax.learners.ucrl_tabular import UCRL
 from csrl_jax.restriction_sets import restrictions
 from csrl_jax.results.result import Result, load
 from csrl_jax.rules import all_of, any_of, from_info, from_state, prerequisites, top_actions
@@ -20,10 +22,13 @@ from csrl_jax.switching import SwitchEveryEpisode, SwitchInBatches, SwitchRarely
 __all__ = [
     "LSVI",
     "UCB",
+    "UCRL",
     "Agent",
     "DoubleDQN",
     "Elimination",
     "InputError",
+    "LinearModel",
+    "LinearUCRL",
     "Method",
     "Rainbow",
     "Result",
