@@ -12,6 +12,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 T = TypeVar("T")
 LANES = "lanes"
 """The name of the `vmap` axis over seeds and hyperparameters."""
+_LIBRARY_CALLS = {"sort", "top_k", "cholesky", "eigh", "lu", "qr", "svd", "triangular_solve", "ffi_call"}
 
 
 def select(condition: Array, yes: T, no: T) -> T:
@@ -33,15 +34,31 @@ def put(stack: T, index: Array, member: T) -> T:
     return jax.tree.map(lambda x, y: lax.dynamic_update_index_in_dim(x, y, index, 0), stack, member)
 
 
+def _needs_runtime(jaxpr: Any) -> bool:
+    """Whether `jaxpr` holds an operation that XLA cannot write into a single kernel."""
+    for equation in jaxpr.eqns:
+        name, inner = equation.primitive.name, jax.tree.leaves(list(equation.params.values()))
+        if (
+            name in _LIBRARY_CALLS
+            or name.endswith("callback")
+            or (name.startswith("scatter") and equation.invars[1].aval.ndim > 1)  # several indices
+            or any(_needs_runtime(x) for x in inner if hasattr(x, "eqns"))
+        ):
+            return True
+    return False
+
+
 def as_one_kernel(function: Callable[[T], Any]) -> Callable[[T], Any]:
     """Have XLA's CPU backend compile `function`, loops included, as a single kernel.
 
     This removes the runtime's cost per operation, which dominates scalar code. Matrix products
-    get slower, and scatters and sorts are not supported. Other backends run `function` as it is.
+    get slower. With a scatter, a sort or a factorisation, and on other backends, it runs as it is.
     """
 
     def tagged(operand: T) -> Any:
         traced, shape = jax.make_jaxpr(function, return_shape=True)(operand)
+        if _needs_runtime(traced):
+            return function(operand)
 
         @jax.jit
         def kernel(tables: Any, leaves: Any) -> Any:
