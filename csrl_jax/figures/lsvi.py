@@ -36,7 +36,7 @@ def runs_of(result: Result, optimal_value: float) -> dict[str, Runs]:
     """Each method's runs, without any that failed."""
 
     def of(method: str, variable: str) -> np.ndarray:
-        return statistics.complete(result.curves(variable).sel(method=method).values.astype(np.float64))
+        return statistics.complete(result.curves(variable).loc[method].values.astype(np.float64))
 
     runs = {}
     for method in result.methods:

@@ -19,7 +19,7 @@ from csrl_jax.errors import InputError
 from csrl_jax.experience import Shapes, Transition
 from csrl_jax.learners import lsvi_ridge
 from csrl_jax.learners.lsvi_memory import Planning, SharedModel
-from csrl_jax.learners.lsvi_ridge import Evidence, Features, optimistic, product
+from csrl_jax.learners.lsvi_ridge import Evidence, Features, Sum, optimistic, product
 from csrl_jax.learners.protocol import Report
 from csrl_jax.masks import masked_argmax
 
@@ -109,7 +109,7 @@ class Fits(NamedTuple):
     """
 
     evidence: Evidence
-    roots: Array
+    roots: Sum
     weights: Array
 
 
@@ -162,7 +162,7 @@ class Regressions(SharedModel):
             return q.reshape(self.states, -1)
 
         spread = place.ravel() + distinct.shape[1] * np.arange(self.horizon)[:, None]
-        steps = (store.weights, _widths(store.roots, distinct).ravel()[spread], planning.caps)
+        steps = (store.weights, _widths(store.roots.total, distinct).ravel()[spread], planning.caps)
         return backward_induction(backup, steps, old, _masks(self.shapes, self.states, k))
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from csrl_jax.control import put, take
+from csrl_jax.control import put, select, take
 from csrl_jax.errors import InputError
 from csrl_jax.experience import Shapes, Transition
 
@@ -19,53 +19,57 @@ Features = Callable[[Any, Array], Array]
 """`(obs, action) -> float[d]`."""
 
 
-class LogDet(NamedTuple):
-    """`log det Lambda - log det (ridge * I)`, as a compensated sum: its value is `total - excess`."""
+class Sum(NamedTuple):
+    """Kahan's compensated sum, which loses no term however small. `excess` is the rounding in `total`."""
 
     total: Array
     excess: Array
 
-    def add(self, gain: Array) -> "LogDet":
-        corrected = gain - self.excess
-        total = self.total + corrected
-        return LogDet(total, (total - self.total) - corrected)
+    @classmethod
+    def of(cls, first: Array) -> "Sum":
+        return cls(first, jnp.zeros_like(first))
 
-    def since(self, earlier: "LogDet") -> Array:
+    def add(self, term: Array) -> "Sum":
+        corrected = term - self.excess
+        total = self.total + corrected
+        return select(term == 0, self, Sum(total, (total - self.total) - corrected))
+
+    def since(self, earlier: "Sum") -> Array:
         return (self.total - earlier.total) - (self.excess - earlier.excess)
 
 
 class Evidence(NamedTuple):
-    """How much has been seen: the episodes played, and a `LogDet` for each of the H steps."""
+    """The episodes played, and for each of the H steps `log det Lambda - log det (ridge * I)`."""
 
     episodes: Array
-    log_det: LogDet
+    log_det: Sum
 
     @classmethod
     def none(cls, horizon: int) -> "Evidence":
-        return cls(jnp.int32(0), LogDet(jnp.zeros(horizon), jnp.zeros(horizon)))
+        return cls(jnp.int32(0), Sum.of(jnp.zeros(horizon)))
 
     def add(self, transition: Transition, *, gain: Array, keep: Array) -> "Evidence":
         """Count a transition that raised its step's log-determinant by `gain`."""
-        before = take(self.log_det, transition.step)
-        after = jax.tree.map(lambda new, old: jnp.where(gain > 0, new, old), before.add(gain), before)
-        return Evidence(self.episodes + (keep & transition.last), put(self.log_det, transition.step, after))
+        log_det = put(self.log_det, transition.step, take(self.log_det, transition.step).add(gain))
+        return Evidence(self.episodes + (keep & transition.last), log_det)
 
 
-def first_roots(*, horizon: int, dim: int, ridge: Any) -> Array:
+def first_roots(*, horizon: int, dim: int, ridge: Any) -> Sum:
     """`float[H, d, d]`, for `Lambda = ridge * I`."""
-    return jnp.broadcast_to(jnp.eye(dim) / jnp.sqrt(ridge), (horizon, dim, dim))
+    return Sum.of(jnp.broadcast_to(jnp.eye(dim) / jnp.sqrt(ridge), (horizon, dim, dim)))
 
 
-def absorb(*, root: Array, phi: Array) -> tuple[Array, Array, Array]:
+def absorb(*, root: Sum, phi: Array) -> tuple[Sum, Array, Array]:
     """Add `phi phi^T` to `Lambda`, by Potter's square-root update. A zero `phi` changes nothing.
 
     Returns the new root `float[d, d]`, the new `inverse(Lambda) @ phi`, and the gain in `log det`.
     """
-    whitened = (root * phi).sum(1)
-    solved = (root * whitened[:, None]).sum(0)
+    whitened = (root.total * phi).sum(1)
+    solved = (root.total * whitened[:, None]).sum(0)
     variance = (whitened**2).sum()
     ratio = 1 + variance
-    return root - jnp.outer(whitened, solved / (ratio + jnp.sqrt(ratio))), solved / ratio, jnp.log1p(variance)
+    change = jnp.outer(whitened, solved / -(ratio + jnp.sqrt(ratio)))
+    return root.add(change), solved / ratio, jnp.log1p(variance)
 
 
 def product(a: Array, b: Array) -> Array:

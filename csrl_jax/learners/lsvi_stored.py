@@ -12,7 +12,7 @@ from csrl_jax.control import put, select, take
 from csrl_jax.experience import Transition
 from csrl_jax.learners import lsvi_ridge
 from csrl_jax.learners.lsvi_memory import Planning, SharedModel
-from csrl_jax.learners.lsvi_ridge import Evidence, Features, optimistic, product
+from csrl_jax.learners.lsvi_ridge import Evidence, Features, Sum, optimistic, product
 from csrl_jax.learners.protocol import Report
 from csrl_jax.masks import pack, unpack
 
@@ -54,7 +54,7 @@ class Archive(NamedTuple):
     """`roots: float[H, d, d]`, `rows` with leading axes `[H, capacity]`, and their `sizes: int[H]`."""
 
     evidence: Evidence
-    roots: Array
+    roots: Sum
     rows: Row
     sizes: Array
 
@@ -144,7 +144,7 @@ class StoredTransitions(SharedModel):
             return now, (now, jnp.where(rows.shared[:, k], terms, 0.0).sum(1))
 
         past_the_end = take(self.blank_policy(), jnp.int32(0))
-        steps = (store.rows, store.sizes, store.roots, planning.caps, old)
+        steps = (store.rows, store.sizes, store.roots.total, planning.caps, old)
         new, sums = lax.scan(back, past_the_end, steps, reverse=True)[1]
         change, total, pairs = sums.sum(0)
         return new, Report(loss=change / jnp.maximum(pairs, 1), q=total / jnp.maximum(pairs, 1))

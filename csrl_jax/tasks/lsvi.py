@@ -11,7 +11,7 @@ __all__ = ["BASELINE", "BETA", "optimal_value", "switching_rules", "task"]
 
 BASELINE = "every"
 """The part that holds plain LSVI-UCB."""
-BETA = 0.5
+BETA = 1.0
 """The best for plain LSVI-UCB on seeds 1000 to 1003. Every variant uses it too."""
 
 _SIZES = {Preset.SMOKE: (2, 100), Preset.QUICK: (50, 2500), Preset.PAPER: (50, 2500)}
