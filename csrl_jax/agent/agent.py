@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from csrl_jax import audit, files, scaling, trees
 from csrl_jax.agent import logs, spaces
 from csrl_jax.agent.history import as_result
+from csrl_jax.agent.limits import Limits
 from csrl_jax.agent.probes import Probes
 from csrl_jax.agent.senses import Senses, count_rows
 from csrl_jax.agent.steps import Arrival, Logged, Sight, Steps
@@ -29,7 +31,7 @@ from csrl_jax.policy import Policy
 from csrl_jax.problem import Problem
 from csrl_jax.restriction_sets import Restrictions, restrictions
 from csrl_jax.results.result import Result
-from csrl_jax.rules import View
+from csrl_jax.rules import Rule, View
 from csrl_jax.runner.collect import CAUSES
 from csrl_jax.runner.methods import Lane, Method, make_settings
 from csrl_jax.runner.program import keep_compilations
@@ -37,6 +39,8 @@ from csrl_jax.selection import UCB, Selector
 
 FORMAT_VERSION = 1
 _CHUNK = 256
+_BY_HAND = Rule(lambda view: jnp.bool(True))
+"""Marks a set as having a hard mask. The masks themselves arrive as data."""
 
 
 class Pending(NamedTuple):
@@ -54,7 +58,7 @@ class Progress(NamedTuple):
         awaiting: an action has been given, and its outcome not yet observed.
         masked: masks have been passed by hand, at any time.
         owes_mask: the last `act` had a mask, and no mask is known for the state that it led to.
-        bursts: bursts of updates made on logs.
+        logged, bursts: the episodes in logs, and the bursts of updates made on them.
     """
 
     steps: int = 0
@@ -62,6 +66,7 @@ class Progress(NamedTuple):
     awaiting: bool = False
     masked: bool = False
     owes_mask: bool = False
+    logged: int = 0
     bursts: int = 0
 
 
@@ -105,6 +110,7 @@ class Agent:
         method = Method(None, True, learner or DoubleDQN(), selector or UCB(), elimination or Elimination())
         settings = make_settings(method, seed, return_range)
         size, self._first_action = spaces.actions_of(actions)
+        self._limits = Limits(settings.learner, observations, size)
         scale = scaling.as_function(scale_observation)
         if scale is None and settings.learner.train_every is not None:
             scale = spaces.one_hot_encoder(observations)
@@ -172,6 +178,7 @@ class Agent:
         """
         if self._progress.awaiting:
             raise InputError("`act` was called twice. First pass the last action's outcome to `observe`.")
+        self._limits.check(episodes=self.episodes + self._progress.logged + 1, step=self._progress.length)
         pending, given = self._pending, read_mask(mask, self._shapes.num_actions)
         if pending is not None:
             given &= pending.mask
@@ -221,6 +228,7 @@ class Agent:
         last = bool(as_array("truncated", truncated, (), bool)) or ended
         given, view = read_mask(mask, self._shapes.num_actions), self._senses.view(obs, state, info)
         self._check_has_info(view)
+        self._limits.check_states(view.obs)
         masks = self._senses.masks(view)
         if not last and not (masks[-1] & given).any():
             raise InputError("The hard mask allows no action at this observation, so the episode must end.")
@@ -267,8 +275,7 @@ class Agent:
             )
         columns = {"obs": observations, "info": info, "state": state, "mask": mask}
         sights = self._senses.survey(size, columns).sights
-        rules, findings = self._examine(sights, np.full(size, -1))
-        self._advance(rules=rules)
+        self._rules, findings = self._examine(sights, np.full(size, -1))
         self._told += map(str, findings)
         return findings
 
@@ -288,9 +295,14 @@ class Agent:
             raise InputError("A log can be added only between episodes. Finish this one, or `truncate` it.")
         check_count("updates", updates, 0)
         logged, shared, owner, examples = logs.read_log(self._senses, log, self._first_action)
-        rules, findings = self._examine(logged.sight, owner)
+        episodes = self._progress.logged + int((logged.step == 0).sum())
+        for step in (0, logged.step.max()):
+            self._limits.check(episodes=self.episodes + episodes, step=step)
+        for sight in (logged.sight, logged.arrival.sight):
+            self._limits.check_states(sight.obs)
+        self._rules, findings = self._examine(logged.sight, owner)
 
-        self._advance(rules=rules, masked=self._progress.masked or "mask" in log)
+        self._advance(logged=episodes, masked=self._progress.masked or "mask" in log)
         ready = self._remember(logged)
         for example in examples:
             self._probes.offer(*example)
@@ -299,13 +311,13 @@ class Agent:
             notes.append(f"{illegal:,} logged actions break the hard mask. No learner received them.")
         learner: Any = self._settings.learner
         if updates and learner.train_every is not None:
-            idle = ~ready & ~self._steps.restrictions.single_action
-            if names := [rules.names[k] for k in np.flatnonzero(idle)]:
+            idle = ~ready & ~self._trained_rules.single_action
+            if names := [self._rules.names[k] for k in np.flatnonzero(idle)]:
                 notes.append(f"{names} allow fewer transitions than learner.warmup, and were not updated.")
             self._practise(math.ceil(updates / getattr(learner, "updates", 1)))
         for note in notes:
             self._tell(note)
-        return dict(zip(rules.names, shared.sum(0).tolist(), strict=True))
+        return dict(zip(self._rules.names, shared.sum(0).tolist(), strict=True))
 
     def result(self) -> Result:
         """The finished episodes, as the result of a sweep with one method and one seed."""
@@ -381,7 +393,7 @@ class Agent:
         self._pending, self._probes = found["pending"], probes
         self._rows, self._told = list(arrays["rows"]), meta["warnings"]
         order = None if meta["order"] is None else frozenset(map(tuple, meta["order"]))
-        self._advance(rules=replace(self._rules, order=order), **meta["progress"])
+        self._rules, self._progress = replace(self._rules, order=order), Progress(**meta["progress"])
         self._find_actor()
 
     def _sight(self, obs: Any, state: Any, info: Any) -> Sight:
@@ -390,6 +402,7 @@ class Agent:
         if earlier and not news and self._senses.is_same(obs, earlier.obs):
             return earlier
         view = self._senses.view(obs, state, info)
+        self._limits.check_states(view.obs)
         if earlier:
             self._check_has_info(view)
         return Sight(view.obs, self._senses.masks(view))
@@ -405,19 +418,15 @@ class Agent:
                 "the mask there. Pass it as `mask`."
             )
 
-    def _advance(self, rules: Restrictions | None = None, **changes: Any) -> None:
-        """Note what has changed, and build new programs if that changes what they assume."""
-        before, self._progress = self._progress, self._progress._replace(**changes)
-        if rules is None and before.masked == self._progress.masked:
-            return
-        self._rules = rules = rules or self._rules
-        if self._progress.masked and rules.single_action.any():
-            # A mask may veto a rule's only action, so its learner has something to learn after all.
-            loosened = [rule and replace(rule, single_action=False) for rule in rules.rules]
-            rules = replace(rules, rules=tuple(loosened))
-        built = self._steps.restrictions
-        if (rules.looser != built.looser).any() or (rules.single_action != built.single_action).any():
-            self._steps = Steps(self._senses.problem, rules, self._shapes, self._senses.spec.obs)
+    def _advance(self, **changes: Any) -> None:
+        self._progress = self._progress._replace(**changes)
+
+    @property
+    def _trained_rules(self) -> Restrictions:
+        """A mask passed by hand may veto a rule's only action, and then its learner has work to do."""
+        if self._progress.masked and self._rules.single_action.any():
+            return replace(self._rules, hard=_BY_HAND)
+        return self._rules
 
     def _examine(self, sights: Sight, owner: np.ndarray) -> tuple[Restrictions, list[audit.Finding]]:
         samples = audit.Samples(sights.obs, owner, sights.masks[:, :-1], sights.masks[:, -1])
@@ -436,7 +445,13 @@ class Agent:
     def _learn(self, first: int, count: int) -> None:
         moving, resting = self._moving, self._resting
         learners, store, self._actor = self._steps.learn(
-            self._settings, resting.bandit, resting.learners, moving.store, np.int32(first), np.int32(count)
+            self._settings,
+            self._trained_rules,
+            resting.bandit,
+            resting.learners,
+            moving.store,
+            np.int32(first),
+            np.int32(count),
         )
         self._moving, self._resting = moving._replace(store=store), resting._replace(learners=learners)
 
@@ -461,7 +476,7 @@ class Agent:
         self._turn(pending.arrival._replace(sight=pending.arrival.sight.under(pending.mask)), None)
         moving, before = self._moving, self._resting
         world, status, bandit, row = self._steps.conclude(
-            self._settings, self._actor, moving.steps, moving.world, before
+            self._settings, self._trained_rules, self._actor, moving.steps, moving.world, before
         )
         self._moving, self._resting = (
             moving._replace(world=world),

@@ -137,7 +137,7 @@ class Senses:
         return jax.tree.map(lambda *chunks: np.concatenate(chunks)[:size], *parts)
 
     def survey(self, size: int, columns: Any, prefix: str = "") -> Survey:
-        """Read `size` rows of the columns `obs`, `state`, `info` and `mask`, whose names start with `prefix`."""
+        """Read `size` rows of the columns `obs`, `state`, `info` and `mask`, each after `prefix`."""
         obs, state, info, mask = (columns.get(prefix + name) for name in ("obs", "state", "info", "mask"))
 
         def column(name: str, given: Any) -> Any:

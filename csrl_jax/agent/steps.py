@@ -76,17 +76,18 @@ class Steps:
     """Every program takes the traced settings first, and consumes the states that it replaces."""
 
     def __init__(self, problem: Problem, restrictions: Restrictions, shapes: Shapes, obs: Any):
-        self.problem, self.restrictions, self._shapes, self._obs = problem, restrictions, shapes, obs
+        self._problem, self._restrictions, self._shapes, self._obs = problem, restrictions, shapes, obs
         jit = functools.partial(jax.jit, compiler_options=compiler_options())
         self.init = jax.jit(self._init)
         self.actor = jax.jit(self._actor)
         self.turn = jit(self._turn, donate_argnames="moving")
-        self.learn = jit(self._learn, donate_argnames=("learners", "store"))
-        self.conclude = jit(self._conclude)
         self.remember = jit(self._remember, donate_argnames="store")
+        # Only these two depend on what is found out about the rules later, such as their order.
+        self.learn = jit(self._learn, static_argnames="rules", donate_argnames=("learners", "store"))
+        self.conclude = jit(self._conclude, static_argnames="rules")
 
-    def loop(self, settings: Settings) -> Loop:
-        return Loop(self.problem, Team(settings, self.restrictions, self._shapes, Strategy()))
+    def loop(self, settings: Settings, rules: Restrictions | None = None) -> Loop:
+        return Loop(self._problem, Team(settings, rules or self._restrictions, self._shapes, Strategy()))
 
     def is_update_time(self, settings: Settings, *, steps: int, length: int) -> bool:
         """Whether to learn before the agent's step `steps`, which is its episode's step `length`."""
@@ -95,7 +96,7 @@ class Steps:
 
     def _blank(self) -> tuple[World, Choice]:
         obs = jax.tree.map(jnp.zeros_like, self._obs)
-        masks = jnp.ones((len(self.restrictions) + 1, self._shapes.num_actions), bool)
+        masks = jnp.ones((len(self._restrictions) + 1, self._shapes.num_actions), bool)
         choice = Choice(jnp.int32(0), jnp.float32(0), jnp.float32(0))
         return first_world(View(obs), *Sight(obs, masks).allowed()), choice
 
@@ -124,10 +125,17 @@ class Steps:
         return Moving(steps, world, choice, store)
 
     def _learn(
-        self, settings: Settings, bandit: Bandit, learners: Learners, store: Any, first: Array, count: Array
+        self,
+        settings: Settings,
+        rules: Restrictions,
+        bandit: Bandit,
+        learners: Learners,
+        store: Any,
+        first: Array,
+        count: Array,
     ) -> tuple[Learners, Any, Any]:
         """`count` bursts of updates, with the randomness of the steps from `first`. Also the new actor."""
-        team = self.loop(settings).team
+        team = self.loop(settings, rules).team
         learners, store = lax.fori_loop(
             0,
             count,
@@ -137,10 +145,16 @@ class Steps:
         return learners, store, self._actor(learners.states, bandit.chosen)
 
     def _conclude(
-        self, settings: Settings, actor: Any, steps: Array, world: World, resting: Resting
+        self,
+        settings: Settings,
+        rules: Restrictions,
+        actor: Any,
+        steps: Array,
+        world: World,
+        resting: Resting,
     ) -> tuple[World, Array, Bandit, Array]:
         """A fresh world, the status, the next bandit, and the record of the episode that has ended."""
-        loop = self.loop(settings)
+        loop = self.loop(settings, rules)
         state = State(steps, resting.status, world, resting.bandit, resting.learners, None)
         return self._blank()[0], loop.diagnose(state), *loop.conclude(state, actor[0])
 

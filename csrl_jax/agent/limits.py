@@ -1,0 +1,36 @@
+"""What a planner's tables can hold. `sweep` checks this once; an agent finds out as it goes."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from gymnax.environments import spaces
+
+from csrl_jax.errors import InputError
+
+
+class Limits:
+    """Refuses the states, steps and episodes that a learner has no room for."""
+
+    def __init__(self, learner: Any, observations: Any, num_actions: int):
+        self._learner, self._horizon = learner, getattr(learner, "horizon", None)
+        numbered = getattr(observations, "shape", None) == () and hasattr(observations, "n")
+        self._states = int(observations.n) if numbered and not getattr(observations, "start", 0) else None
+        space = observations if self._states is None else spaces.Discrete(self._states)
+        self._env = SimpleNamespace(
+            observation_space=lambda _: space, action_space=lambda _: spaces.Discrete(num_actions)
+        )
+        self._params = SimpleNamespace(max_steps_in_episode=self._horizon, horizon=self._horizon)
+        self.check(episodes=1, step=0)
+
+    def check(self, *, episodes: int, step: int) -> None:
+        """`step` counts from 0 within an episode, and `episodes` includes that episode."""
+        if self._horizon is not None and step >= self._horizon:
+            raise InputError(f"learner.horizon is {self._horizon}, so an episode must end by then.")
+        if step == 0 and hasattr(self._learner, "check_task"):
+            self._learner.check_task(self._env, self._params, episodes)
+
+    def check_states(self, obs: Any) -> None:
+        """`obs` is one observation or many."""
+        if self._states is not None and np.any((obs < 0) | (obs >= self._states)):
+            raise InputError(f"The observation lies outside its space, from 0 to {self._states - 1}.")
