@@ -72,7 +72,7 @@ class PortablePolicy:
                 "This policy cannot be exported: its network, scaling and rules must be pure JAX, "
                 f"with no call back into Python. ({error})"
             ) from error
-        arrays = {"program": exported.serialize(), "stablehlo": exported.mlir_module_serialized}
+        arrays = {"program": bytes(exported.serialize()), "stablehlo": exported.mlir_module_serialized}
         meta = {
             "restriction": self.restriction,
             "num_actions": self.num_actions,
@@ -112,6 +112,6 @@ def flatten(function: Callable[..., Any], specs: Mapping[str, Any]) -> tuple[tup
 
     def program(inputs: Mapping[str, Any]) -> tuple[Array, Array]:
         leaves = [inputs[f.name] if f in used else jnp.zeros(f.shape, f.dtype) for f in fields]
-        return function(**tree.unflatten(leaves))
+        return function(**jax.tree.unflatten(tree, leaves))
 
     return tuple(used), jax.jit(program)

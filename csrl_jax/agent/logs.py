@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from csrl_jax.agent.senses import Senses, count_rows, read_column
@@ -55,7 +56,11 @@ def read_log(senses: Senses, log: Any, first_action: int) -> Log:
     refuse((action < 0) | (action >= senses.num_actions), "action", f"from {first_action} to {last_action}")
     refuse(~np.isfinite(reward), "reward", "finite")
     if senses.problem.shape_reward is not None:
-        refuse(~np.isfinite(jax.vmap(senses.problem.shaped)(reward)), "reward", "finite once it is shaped")
+        refuse(
+            ~np.isfinite(jax.vmap(senses.problem.shaped)(jnp.asarray(reward))),
+            "reward",
+            "finite once it is shaped",
+        )
     before, (after, examples) = senses.survey(size, log).sights, senses.survey(size, log, "next_")
 
     # A row that the next one does not continue ends an episode, so no n-step return spans a gap.

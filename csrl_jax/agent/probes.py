@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from csrl_jax import trees
@@ -16,7 +17,7 @@ _MOST = 128
 
 def _responses(senses: Senses, views: View, rewards: np.ndarray) -> dict[str, Any]:
     masks, _, seen = senses.respond(views)
-    shaped = jax.vmap(senses.problem.shaped)(rewards)
+    shaped = jax.vmap(senses.problem.shaped)(jnp.asarray(rewards))
     return {"masks": masks, "scale_observation": seen, "shape_reward": shaped}
 
 

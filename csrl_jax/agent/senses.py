@@ -90,7 +90,7 @@ class Senses:
 
     def _read(self, name: str, value: Any) -> Any:
         tree, fields = self._layout[name]
-        return tree.unflatten([field.read(value) for field in fields])
+        return jax.tree.unflatten(tree, [field.read(value) for field in fields])
 
     def _read_info(self, info: Any) -> dict[str, Any] | None:
         """The entries that rules read. The others may hold anything, and change from step to step."""
@@ -148,7 +148,7 @@ class Senses:
                 found = field.find(given) if rows is None else [field.find(row) for row in rows]
                 return read_column(field.name, found, (size, *field.shape), field.dtype)
 
-            return tree.unflatten(map(leaf, fields))
+            return jax.tree.unflatten(tree, map(leaf, fields))
 
         views = View(column("obs", obs), column("state", state))
         infos = [None] * size if info is None or "info" not in self.reads else as_rows(info)

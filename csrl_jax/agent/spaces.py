@@ -76,9 +76,9 @@ def one_hot_encoder(template: Any) -> Callable[[Any], Any]:
     def encode(space: Any, x: Array) -> Array:
         if not _is_discrete(space) and not hasattr(space, "nvec"):
             return x
-        sizes = np.ravel(getattr(space, "nvec", getattr(space, "n", None)))
+        sizes = np.ravel(space.n if _is_discrete(space) else space.nvec)
         offsets = jnp.ravel(x - getattr(space, "start", 0))
         hot = jnp.concatenate([jnp.arange(n) == offsets[i] for i, n in enumerate(sizes)])
         return jnp.where(hot.sum() == len(sizes), hot.astype(jnp.float32), jnp.nan)
 
-    return lambda obs: jax.tree.structure(obs).unflatten(map(encode, parts, jax.tree.leaves(obs)))
+    return lambda obs: jax.tree.unflatten(jax.tree.structure(obs), map(encode, parts, jax.tree.leaves(obs)))

@@ -139,7 +139,7 @@ class Steps:
         learners, store = lax.fori_loop(
             0,
             count,
-            lambda i, carry: team.learn(bandit, *carry, first + i, jnp.bool(True)),
+            lambda i, carry: team.learn(bandit, carry[0], carry[1], first + i, jnp.bool(True)),
             (learners, store),
         )
         return learners, store, self._actor(learners.states, bandit.chosen)
