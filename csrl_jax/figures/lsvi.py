@@ -85,7 +85,7 @@ def draw(baseline: Mapping[str, Runs], variants: Mapping[str, Mapping[str, Runs]
     panels[0].set_ylabel("Exact regret / episodes so far")
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(fontsize="small", frameon=False, ncols=2, loc="upper right")
+        axes.legend(fontsize="small", frameon=False, ncols=2, loc="lower left")
     seeds = len(next(iter(baseline.values())).regret)
     figure.suptitle(f"LSVI-UCB under a switch budget ({preset} preset): means of {seeds} runs, 20-80% bands")
     return figure
