@@ -77,7 +77,8 @@ def policy_value(params: Params) -> Callable[[Callable[..., Array]], Array]:
     states = np.arange(len(model.start), dtype=np.int32)
 
     def stationary(policy: Callable[..., Array]) -> Array:
-        actions = jax.vmap(policy)(states)
+        # Without the barrier, XLA spends seconds evaluating the rules at every state as it compiles.
+        actions = jax.vmap(policy)(lax.optimization_barrier(states))
         tables = model.rewards, 1 - model.probabilities[..., 0], model.successors[..., 0]
         step = Chain(*(pick(jnp.asarray(table), actions) for table in tables))
         return (step.repeat(horizon).reward * model.start).sum()

@@ -234,7 +234,7 @@ class LinearUCRL:
         counts, means = (
             x.reshape(features.shape[:2]).astype(jnp.float32) for x in (seen.counts, seen.rewards)
         )
-        return jax.vmap(for_action)(features, counts, means).ravel()
+        return jax.vmap(for_action)(jnp.asarray(features), counts, means).ravel()
 
     def _leave_bounds(self, seen: Statistics) -> tuple[Array, Array]:
         """Each cell's lowest and highest plausible probability of leaving."""

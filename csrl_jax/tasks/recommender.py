@@ -12,6 +12,7 @@ from csrl_jax.learners.ucrl_linear import LinearModel, LinearUCRL
 from csrl_jax.restriction_sets import Restrictions, restrictions
 from csrl_jax.rules import Rule
 from csrl_jax.runner.methods import BUILT_IN, Method
+from csrl_jax.selection import UCB
 from csrl_jax.tasks.task import Preset, Task
 from envs_jax import recommender
 from envs_jax.recommender import EMPTY, FEATURES, GENRES, HISTORIES, SUCCESSORS, VARIABILITY
@@ -44,7 +45,7 @@ def _look_up(table: np.ndarray) -> Rule:
 
 
 def rules() -> Restrictions:
-    """`U` and twelve rules: variability at least N (`gN`), exactly N (`eN`), and `eN` less one or two genres."""
+    """`U`; variability at least N (`gN`) or exactly N (`eN`); and `eN` less one or two genres."""
     chains = ("g2 g3 g4 g5", "g2 e2 o2 t2", "g3 e3 o3 t3", "g4 e4 o4")
     order = [pair for chain in chains for pair in itertools.pairwise(chain.split())]
     return restrictions({name: _look_up(table) for name, table in _masks().items()}, order=order)
@@ -63,7 +64,6 @@ def learner() -> LinearUCRL:
         max_reward=5.0,
         noise=0.1,
         weight_norm=6.5,
-        reward_width=0.1,
         leave_width=0.2,
     )
 
@@ -78,6 +78,7 @@ def task(preset: Preset | str = Preset.QUICK) -> Task:
         "env_params": params,
         "rules": rules(),
         "learner": learner(),
+        "selector": UCB(),
         "elimination": Elimination(margin=2),
         "methods": {**BUILT_IN, "oracle": Method(only=(ORACLE,))},
         "return_range": _RETURN_RANGE,
