@@ -23,7 +23,8 @@ def as_function(scaling: Scaling) -> Callable[[Any], Any] | None:
         valid = False
     if not valid:
         raise InputError(
-            f"scale_observation must be a function, or finite bounds (low, high) with low < high, not {scaling!r}."
+            "scale_observation must be a function, or finite bounds (low, high) with low < high, "
+            f"not {scaling!r}."
         )
 
     def scale(x: Any) -> Any:

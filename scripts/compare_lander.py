@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.table import Table
 
 from envs_jax import lander
+from envs_jax.lander.pilots import NUM_PILOTS, pilot_values
 
 # Observations float[N, 8] to actions int[N].
 Policy = Callable[[np.ndarray], np.ndarray]
@@ -60,6 +61,11 @@ class Noisy:
         return np.where(slip, self.rng.integers(4, size=len(obs)), self.policy(obs))
 
 
+def pilot(number: int) -> Policy:
+    values = jax.jit(lambda obs: pilot_values(number, obs))
+    return lambda obs: np.asarray(values(obs)).argmax(-1)
+
+
 POLICIES: dict[str, Policy] = {
     "random": Noisy(Controller(), 1.0),
     "controller": Controller(),
@@ -68,6 +74,7 @@ POLICIES: dict[str, Policy] = {
     "sliding": Noisy(Controller(drift=0.3), 0.03),
     "off the pad": Controller(aim=0.5),
     "one leg": Noisy(Controller(sink=0.02, legs=2, lean=0.25), 0.03),
+    **{f"p{number}": pilot(number) for number in range(NUM_PILOTS)},
 }
 
 

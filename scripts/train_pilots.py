@@ -21,7 +21,14 @@ SKILLS = np.array([-110, -50, 10, 70, 130, 190])
 """Each pilot is the snapshot whose mean greedy return is closest to one of these."""
 SEEDS = (2000, 2001)
 LEARNER = csrl.DoubleDQN(
-    hidden=(32, 64), batch_size=64, replay_size=100_000, epsilon_decay=0.9999, value_scale=20.0
+    hidden=(32, 64),
+    batch_size=64,
+    replay_size=100_000,
+    epsilon_decay=0.9999,
+    value_scale=20.0,
+    train_every=16,
+    updates=4,
+    target_period=100,
 )
 
 

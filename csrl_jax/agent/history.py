@@ -21,7 +21,7 @@ def as_result(
     """`rows` holds one record per episode. `config` has the agent's settings, name and warnings."""
     collector = Collector(
         problem,
-        {"method": [lane.method], "seed": [lane.seed]},
+        {"method_name": [lane.method], "seed": [lane.seed]},
         lane.restrictions.names,
         episodes=len(rows),
         curves=lane.settings.learner.train_every is not None,

@@ -69,7 +69,7 @@ def split(data: xr.Dataset, config: Mapping[str, Any]) -> list[Group]:
     for index in np.ndindex(data["failure"].shape[:-1]):
         part = data.isel(dict(zip(axes, index, strict=True)))
         point = {axis: part[axis].item() for axis in axes}
-        method, member = point.pop("method"), part["member"].values
+        method, member = point.pop("method_name"), part["member"].values
         part = part.isel(episode=slice(config["episodes"][method]))
         part = part.isel(seed=part["failure"].values == "", restriction=member)
         rank = (np.cumsum(member) - 1).astype(np.int16)

@@ -32,7 +32,7 @@ class Result:
 
     @property
     def methods(self) -> list[str]:
-        return [str(method) for method in self.data["method"].values]
+        return [str(method) for method in self.data["method_name"].values]
 
     def curves(self, variable: str = "episode_return") -> xr.DataArray:
         """A variable with the seeds that failed blanked out, as statistics should use it."""

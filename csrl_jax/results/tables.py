@@ -45,7 +45,7 @@ def episodes(data: xr.Dataset) -> pd.DataFrame:
             columns[name] = array.values[(*played, acted)]
     columns["dropped"] = data["dropped_at"].values[(*lane, acted)] == columns["episode"]
     columns["failed"] = (data["failure"].values != "")[lane]
-    return pd.DataFrame(columns)
+    return pd.DataFrame(columns).rename(columns={"method_name": "method"})
 
 
 def _as_text(cell: Any) -> Any:

@@ -59,7 +59,7 @@ class Collector:
             "evaluation": (by_rule, np.float32("nan")) if evaluated else None,
             "dropped_at": (by_rule, np.int32(0)),
             "fallbacks": (by_rule, np.int64(0)),
-            "member": (("method", "restriction"), np.False_),
+            "member": (("method_name", "restriction"), np.False_),
             "best": (lane, np.int16(-1)),
             "failure": (lane, np.array("", object)),
         }

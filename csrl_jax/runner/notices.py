@@ -23,12 +23,13 @@ def notices(
 ) -> Iterator[str]:
     if failed := failures(data, lanes):
         more = f"; and {len(failed) - 3} more" if len(failed) > 3 else ""
-        yield f"{len(failed)} of {len(lanes)} runs failed and are left out of statistics: {'; '.join(failed[:3])}{more}."
+        shown = "; ".join(failed[:3]) + more
+        yield f"{len(failed)} of {len(lanes)} runs failed and are left out of statistics: {shown}."
 
     totals: Mapping[str, int] = data["fallbacks"].to_series().groupby("restriction").sum().to_dict()
     for name, steps in totals.items():
         if steps:
-            yield f"Rule {name!r} allowed no action at {steps:,} of its own steps; all legal ones were used there."
+            yield f"Rule {name!r} allowed no action at {steps:,} of its steps; all legal ones were used."
 
     if return_range is not None:
         low, high = return_range

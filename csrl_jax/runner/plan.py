@@ -1,5 +1,6 @@
 """Fitting a sweep's lanes to the machine: which share a program, and how many run at once."""
 
+import itertools
 import math
 import os
 import shutil
@@ -8,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -36,12 +38,12 @@ def gibibytes(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB"
 
 
-def _device_bytes() -> int:
-    """Free memory on all local devices together."""
+def _device_bytes(kept: int) -> int:
+    """The memory that each device can give to batches, when the host keeps `kept` bytes of results."""
     stats = jax.local_devices()[0].memory_stats()
     if not stats:
-        return psutil.virtual_memory().available
-    return (stats["bytes_limit"] - stats["bytes_in_use"]) * jax.local_device_count()
+        return psutil.virtual_memory().available - kept
+    return stats["bytes_limit"] - stats["bytes_in_use"]
 
 
 def results_bytes(lanes: int, episodes: int, curves: int) -> int:
@@ -57,10 +59,10 @@ def results_bytes(lanes: int, episodes: int, curves: int) -> int:
 
 @dataclass(frozen=True)
 class Plan:
-    """Batches in the order in which they start, and how many run side by side."""
+    """Batches in the order in which they start, and the device of each thread that runs them."""
 
     batches: list[tuple[Program, list[Lane]]]
-    threads: int
+    devices: list[Any]
     memory: int
 
     @property
@@ -72,7 +74,8 @@ class Plan:
         written = sum(path.stat().st_size for path in directory.glob("checkpoints/*.npz"))
         if needed - written > (free := shutil.disk_usage(directory).free):
             raise InputError(
-                f"The checkpoints need {gibibytes(needed)} in {directory}, and {gibibytes(free)} is free. {_ADVICE}"
+                f"The checkpoints need {gibibytes(needed)} in {directory}, "
+                f"and {gibibytes(free)} is free. {_ADVICE}"
             )
 
     def estimate_seconds(self, probe_seconds: float = 3.0) -> float:
@@ -89,7 +92,7 @@ class Plan:
                 states = jax.block_until_ready(program.advance(settings, states, goals, 2**30)[0])
                 elapsed = time.monotonic() - started
                 pace[program] = elapsed / more
-        return sum(pace[program] * lanes[0].episodes for program, lanes in self.batches) / self.threads
+        return sum(pace[program] * lanes[0].episodes for program, lanes in self.batches) / len(self.devices)
 
 
 def weight(lane: Lane) -> float:
@@ -104,20 +107,20 @@ def make_plan(problem: Problem, lanes: Sequence[Lane], batch: int | None) -> Pla
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves(lane.settings))
         groups[lane.restrictions, jax.tree.structure(lane.settings), shapes].append(lane)
 
-    alone, devices = batch is None and jax.default_backend() == "cpu", jax.local_device_count()
+    alone, devices = batch is None and jax.default_backend() == "cpu", jax.local_devices()
     curves = max(
         0 if lane.settings.learner.train_every is None else 2 * len(lane.restrictions) for lane in lanes
     )
     kept = results_bytes(len(lanes), max(lane.episodes for lane in lanes), curves)
-    available = _device_bytes() - (kept if jax.default_backend() == "cpu" else 0)
+    available = _device_bytes(kept)
     batches, largest = [], 0
     for members in groups.values():
         first = members[0]
         program = Program(problem, first.restrictions, first.settings, None)
         each, size = _COPIES * trees.size_in_bytes(program.state_spec), 1
         if not alone:
-            most = batch or max(devices, available // each // devices * devices)
-            size = math.ceil(len(members) / math.ceil(len(members) / most) / devices) * devices
+            most = batch or max(1, min(available // each, math.ceil(len(members) / len(devices))))
+            size = math.ceil(len(members) / math.ceil(len(members) / most))
             program = Program(problem, first.restrictions, first.settings, size)
         if size * each > available:
             raise InputError(
@@ -127,5 +130,7 @@ def make_plan(problem: Problem, lanes: Sequence[Lane], batch: int | None) -> Pla
         largest = max(largest, size * each)
         batches += [(program, members[i : i + size]) for i in range(0, len(members), size)]
     batches.sort(key=lambda item: -weight(item[1][0]) * item[1][0].episodes)
-    threads = min(cores(), len(batches), available // largest) if alone else 1
-    return Plan(batches, threads, kept + threads * largest)
+    if jax.default_backend() == "cpu":  # its devices share the cores and the memory
+        devices = list(itertools.islice(itertools.cycle(devices), min(cores(), available // largest)))
+    devices = devices[: len(batches)]
+    return Plan(batches, devices, kept + len(devices) * largest)

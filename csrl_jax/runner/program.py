@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from csrl_jax.control import LANES, Strategy
 from csrl_jax.evaluation import greedy_returns
@@ -48,13 +47,13 @@ class Program:
     """Starts and advances batches of lanes.
 
     With `batch=None` a batch is one lane, run as it is. Otherwise it is `batch` lanes under
-    `vmap`, sharded over the local devices, whose number must divide `batch`.
+    `vmap`. It runs on the calling thread's default device.
     """
 
     def __init__(self, problem: Problem, restrictions: Restrictions, example: Settings, batch: int | None):
         self.problem, self.restrictions, self.example, self.batch = problem, restrictions, example, batch
         self._lock = threading.Lock()
-        self._compiled: tuple[Any, Any] | None = None
+        self._compiled: dict[Any, tuple[Any, Any]] = {}
         self._init = jax.jit(lambda settings: self.loop(settings).init())
         self._evaluate = jax.jit(self._greedy_returns, static_argnums=2, compiler_options=compiler_options())
 
@@ -71,10 +70,6 @@ class Program:
         """The shapes of one lane's state. Nothing is allocated."""
         return self._init.eval_shape(self.example)
 
-    @cached_property
-    def _sharding(self) -> NamedSharding:
-        return NamedSharding(Mesh(np.array(jax.local_devices()), ("devices",)), PartitionSpec("devices"))
-
     def chunk(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """The function `(settings, state, episodes, rounds) -> (state, log)`, and its argument types."""
 
@@ -85,28 +80,22 @@ class Program:
         specs = (self.example, self.state_spec, count)
         if self.batch is None:
             return run, (*specs, count)
-        mesh, split = self._sharding.mesh, self._sharding.spec
-        lanes = jax.vmap(run, in_axes=(0, 0, 0, None), axis_name=LANES)
-        sharded = jax.shard_map(
-            lanes,
-            mesh=mesh,
-            in_specs=(split, split, split, PartitionSpec()),
-            out_specs=split,
-            check_vma=False,
-        )
-        specs = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((self.batch, *x.shape), x.dtype, sharding=self._sharding), specs
-        )
-        return sharded, (*specs, count)
+        specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.batch, *x.shape), x.dtype), specs)
+        return jax.vmap(run, in_axes=(0, 0, 0, None), axis_name=LANES), (*specs, count)
+
+    @cached_property
+    def _run(self) -> tuple[Any, tuple[Any, ...]]:
+        function, specs = self.chunk()
+        return jax.jit(function, donate_argnums=1, compiler_options=compiler_options()), specs
 
     def compile(self) -> tuple[Any, Any]:
-        """Compile once, whichever thread asks first."""
+        """Compile once per device, whichever thread asks first."""
+        device = jax.config.jax_default_device
         with self._lock:
-            if self._compiled is None:
-                function, specs = self.chunk()
-                run = jax.jit(function, donate_argnums=1, compiler_options=compiler_options()).lower(*specs)
-                self._compiled = self._init.lower(self.example).compile(), run.compile()
-            return self._compiled
+            if device not in self._compiled:
+                run, specs = self._run
+                self._compiled[device] = self._init.lower(self.example).compile(), run.lower(*specs).compile()
+            return self._compiled[device]
 
     def start(self, settings: Settings) -> State:
         """A lane's first state. It is made alone, so it depends on the seed and not on the batch."""
@@ -117,11 +106,11 @@ class Program:
         return self.compile()[1](settings, states, episodes, np.int32(rounds))
 
     def join(self, lanes: Sequence[Any]) -> Any:
-        """One tree per lane as a batch on the devices. A short batch repeats its last lane."""
+        """One tree per lane as a batch on the device. A short batch repeats its last lane."""
         if self.batch is None:
             return jax.tree.map(jnp.array, lanes[0])
         padded = [*lanes, *[lanes[-1]] * (self.batch - len(lanes))]
-        return jax.tree.map(lambda *xs: jax.device_put(jnp.stack(xs), self._sharding), *padded)
+        return jax.tree.map(lambda *xs: jnp.stack(xs), *padded)
 
     def part(self, batch: Any, lane: int) -> Any:
         """One lane of a batch."""

@@ -5,6 +5,7 @@ import datetime
 import json
 import math
 import os
+import queue
 import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -154,7 +155,7 @@ def sweep(
             monitor.bar.console.print(f"{name}: about {time} and {gibibytes(plan.memory)}.", markup=False)
         collector = Collector(
             problem,
-            {"method": list(chosen), **axes, "seed": numbers},
+            {"method_name": list(chosen), **axes, "seed": numbers},
             rules.names,
             episodes=longest,
             curves=any(lane.settings.learner.train_every is not None for lane in lanes),
@@ -209,12 +210,27 @@ def _check_keeps_seeds(path: Path, seeds: Sequence[int]) -> None:
 
 
 def _execute(plan: Plan, worker: Worker) -> Generator[Outcome, None, None]:
-    """Run the plan on its threads. XLA releases the interpreter lock, so each fills a core."""
-    with ThreadPoolExecutor(plan.threads) as pool:
+    """Run the plan on its threads. XLA releases the interpreter lock, so each fills a core or a device.
+
+    Batches never communicate, so a fast one does not wait for a slow one.
+    """
+    idle = queue.SimpleQueue[Any]()
+    for device in plan.devices:
+        idle.put(device)
+
+    def on_an_idle_device(function: Callable[..., Any], *arguments: Any) -> Any:
+        device = idle.get()
         try:
-            for program in plan.programs:
-                pool.submit(program.compile)  # an error here is raised again by the program's first batch
-            for done in as_completed(pool.submit(worker.run, *batch) for batch in plan.batches):
+            with jax.default_device(device):
+                return function(*arguments)
+        finally:
+            idle.put(device)
+
+    with ThreadPoolExecutor(len(plan.devices)) as pool:
+        try:
+            for program in plan.programs:  # an error here is raised again by the program's first batch
+                pool.submit(on_an_idle_device, program.compile)
+            for done in as_completed(pool.submit(on_an_idle_device, worker.run, *x) for x in plan.batches):
                 yield from done.result()
         finally:
             worker.stop.set()

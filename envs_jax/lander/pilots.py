@@ -21,5 +21,8 @@ def pilot_values(pilot: int, obs: Any) -> Array:
     weights, x = _load("pilots"), jnp.asarray(obs)
     for layer in range(3):
         x = jnp.maximum(x, 0) if layer else x
-        x = jnp.matmul(x, weights[f"kernel{layer}"][pilot], precision="highest") + weights[f"bias{layer}"][pilot]
+        x = (
+            jnp.matmul(x, weights[f"kernel{layer}"][pilot], precision="highest")
+            + weights[f"bias{layer}"][pilot]
+        )
     return x

@@ -155,7 +155,9 @@ def test_the_cartpole_example_beats_the_unconstrained_learner_and_names_the_harm
     run = run_example("cartpole.py", tmp_path)["run"]
     totals = run.data["episode_return"].sum("episode")
     assert totals.sizes["seed"] == 10
-    assert totals.sel({"method": "csrl"}).mean() > 1.5 * totals.sel({"method": "unconstrained"}).mean()
+    assert (
+        totals.sel({"method_name": "csrl"}).mean() > 1.5 * totals.sel({"method_name": "unconstrained"}).mean()
+    )
     assert run.probability_of_improvement("csrl", "unconstrained")["low"].item() > 0.5
     verdicts = run.verdicts().loc["csrl", "verdict"].to_dict()
     assert verdicts == {"U": "baseline", "follow": "helpful", "oppose": "harmful"}

@@ -207,7 +207,7 @@ def test_tabular_ucrl_learns_a_corridor_and_never_takes_a_forbidden_action(batch
         seeds=2,
         batch=batch,
         progress=False,
-    ).data.isel(method=0)
+    ).data.isel(method_name=0)
     best = exact.optimal_values(params, rules)
     assert data["episode_return"].max() <= 8
     for name in ("episode_return", "policy_value"):

@@ -15,14 +15,14 @@ def _synthetic(returns, chosen=None, *, rules=("U", "a"), grid=None, planner=Fal
     values, picks = np.full((*lanes, longest), np.nan, np.float32), np.full((*lanes, longest), -1, np.int16)
     for m, (method, length) in enumerate(lengths.items()):
         values[m, ..., :length], picks[m, ..., :length] = returns[method], chosen.get(method, 0)
-    lane = ("method", *grid, "seed")
+    lane = ("method_name", *grid, "seed")
     member = [[method in chosen or rule == "U" for rule in rules] for method in returns]
     variables = {
         "episode_return": ((*lane, "episode"), values),
         "delta": ((*lane, "episode"), values * 0),
         "chosen": ((*lane, "episode"), picks),
         "dropped_at": ((*lane, "restriction"), np.zeros((*lanes, len(rules)), np.int32)),
-        "member": (("method", "restriction"), member),
+        "member": (("method_name", "restriction"), member),
         "best": (lane, np.zeros(lanes, np.int16)),
         "failure": (lane, np.full(lanes, "", object)),
     }
@@ -30,7 +30,7 @@ def _synthetic(returns, chosen=None, *, rules=("U", "a"), grid=None, planner=Fal
         for name, factor in (("loss", 1), ("q", 10)):
             curves = factor * (1 + np.arange(len(rules), dtype=np.float32)) + 0 * values[..., None]
             variables[name] = ((*lane, "episode", "restriction"), curves)
-    coords = {"method": list(returns), **grid, "seed": range(lanes[-1]), "restriction": list(rules)}
+    coords = {"method_name": list(returns), **grid, "seed": range(lanes[-1]), "restriction": list(rules)}
     elimination = {"threshold": 0.05, "patience": 2, "margin": 0.0}
     usual = {
         "name": "Synthetic",

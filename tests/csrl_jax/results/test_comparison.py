@@ -52,7 +52,7 @@ def result(synthetic):
     result = synthetic({"long": ramp, "short": np.full((3, 10), 7.0)}, {"long": 1})
     result.data["failure"][0, 2] = "diverged"
     evaluation = [[[50, 1], [60, 3], [0, 0]], [[2, np.nan]] * 3]
-    result.data["evaluation"] = (("method", "seed", "restriction"), evaluation)
+    result.data["evaluation"] = (("method_name", "seed", "restriction"), evaluation)
     result.data["best"][0] = 1
     return result
 

@@ -116,13 +116,13 @@ def test_every_method_learns_and_only_csrl_drops_rules(run, optimal):
     gaps = check_values(run.data, optimal)
     assert (gaps[..., -500:].mean(["seed", "episode"]) < gaps[..., :20].mean(["seed", "episode"]) / 2).all()
     dropped = run.data["dropped_at"] > 0
-    assert dropped.sel({"method": "csrl", "restriction": "t2"}).all()
+    assert dropped.sel({"method_name": "csrl", "restriction": "t2"}).all()
     assert not dropped.sel(restriction="U").any()
-    assert not dropped.sel({"method": "ssbas"}).any()
+    assert not dropped.sel({"method_name": "ssbas"}).any()
 
 
 def test_a_batch_starts_as_single_runs_do(run, optimal):
-    alone = run.data.sel({"method": ["csrl"]})
+    alone = run.data.sel({"method_name": ["csrl"]})
     together = (
         recommender.task("smoke").run(None, methods=["csrl"], episodes=30, batch=2, progress=False).data
     )

@@ -1,0 +1,63 @@
+"""Figure 2 and Tables 1 and 2 of Mu et al. (2022)."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from matplotlib.axes import Axes
+from rich.console import Console
+from rich.markdown import Markdown
+
+from csrl_jax import files
+from csrl_jax.figures import flags, panels, tables
+from csrl_jax.figures.panels import Part
+from csrl_jax.tasks import education, hiv, lander, recommender
+from csrl_jax.tasks.task import Preset
+
+TASKS = {"education": education.task, "lander": lander.task, "hiv": hiv.task, "recommender": recommender.task}
+
+_THRESHOLD_STYLES: dict[str, dict[str, Any]] = {
+    **{name: {"color": f"C{i + 2}"} for i, name in enumerate(education.THRESHOLDS)},
+    "csrl": {"color": "C0", "linestyle": ":"},
+    "ssbas": {"color": "C1", "linestyle": ":"},
+}
+_PANELS: list[tuple[str, Callable[[Axes, Part], None]]] = [
+    ("education", partial(panels.returns, title="(a) Education")),
+    ("lander", partial(panels.returns, title="(a) Lunar lander")),
+    ("hiv", partial(panels.returns, title="(a) HIV treatment")),
+    ("lander", partial(panels.pick_rate, title="(b) Lander: the best rule", optimal=[lander.ORACLE])),
+    ("lander", partial(panels.returns, title="(c) Lander: c (1 unless named)", styles=panels.BONUS_STYLES)),
+    (
+        "education",
+        partial(
+            panels.returns,
+            title="(d) Education: T_l on mean |TD| per step, not Eq. 3",
+            styles=_THRESHOLD_STYLES,
+        ),
+    ),
+]
+
+
+def main(
+    preset: flags.PresetFlag = Preset.QUICK,
+    seeds: flags.SeedsFlag = None,
+    out: flags.OutFlag = None,
+    only: flags.OnlyFlag = None,
+) -> None:
+    """Reproduce Figure 2 and Tables 1 and 2 of Mu et al. (2022). Run it again to resume.
+
+    The parts are education, lander, hiv and recommender, which is only in the tables.
+    """
+    reproduction = panels.Reproduction.run(TASKS, preset, seeds, out, only)
+    parts, path = reproduction.parts, reproduction.directory / f"tables{reproduction.suffix}.md"
+    reached = {name: tables.reach(part.curves(), part.task.window) for name, part in parts.items()}
+    sizes = "; ".join(
+        f"{name}: {part.result.data.sizes['seed']} seeds, window of {part.task.window}"
+        for name, part in parts.items()
+    )
+    text = tables.markdown(reached, f"Preset {preset} ({sizes}).")
+    with files.replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+    Console(width=max(Console().width, 110)).print(Markdown(text))
+    print(f"Wrote {path}")
+    reproduction.draw(_PANELS, "figure2")

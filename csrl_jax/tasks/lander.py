@@ -1,0 +1,70 @@
+"""Landing on the moon, with rules taken from six imperfect pilots."""
+
+import functools
+
+import envs_jax
+from csrl_jax.learners.rainbow import Rainbow
+from csrl_jax.restriction_sets import Restrictions, restrictions
+from csrl_jax.rules import top_actions
+from csrl_jax.tasks import methods
+from csrl_jax.tasks.task import Preset, Task
+from envs_jax.lander.pilots import NUM_PILOTS, pilot_values
+
+ORACLE = "p23"
+
+_PAPER = Rainbow(
+    learning_rate=1e-4,
+    epsilon_decay=0.9995,
+    target_period=4,
+    value_range=(-150.0, 200.0),
+    noise=0.75,
+    hidden=(128, 128),
+    n_step=1,
+    batch_size=64,
+    replay_size=100_000,
+    train_every=4,
+    updates=4,
+)
+_QUICK = _PAPER.replace(
+    learning_rate=1e-3,
+    target_period=24,
+    noise=0.5,
+    hidden=(64, 48),
+    atoms=16,
+    n_step=5,
+    batch_size=32,
+    replay_size=50_000,
+    train_every=96,
+    updates=8,
+)
+_SMOKE = _QUICK.replace(hidden=(16,), n_step=1, replay_size=1000)
+_TUNED = _QUICK.replace(unrestricted_epsilon_decay=0.999)
+
+
+def rules() -> Restrictions:
+    """`p0` to `p5` allow one pilot's action. `p01`, `p23` and `p45` allow either of two pilots'."""
+    named = {f"p{i}": top_actions(functools.partial(pilot_values, i)) for i in range(NUM_PILOTS)}
+    unions = {f"p{i}{i + 1}": (f"p{i}", f"p{i + 1}") for i in range(0, NUM_PILOTS, 2)}
+    named |= {name: named[a] | named[b] for name, (a, b) in unions.items()}
+    return restrictions(named, order=[(name, part) for name, parts in unions.items() for part in parts])
+
+
+def task(preset: Preset | str = Preset.QUICK) -> Task:
+    """CSRL and its baselines, and CSRL and SSBAS at each bonus weight of Figure 2(c)."""
+    preset, (env, params) = Preset(preset), envs_jax.make("LunarLander-v0")
+    learner, tuned, seeds, episodes, window = {
+        Preset.SMOKE: (_SMOKE, _SMOKE.replace(epsilon_decay=0.999), 2, 12, 4),
+        Preset.QUICK: (_QUICK, _TUNED, 5, 600, 50),
+        Preset.PAPER: (_PAPER, _PAPER.replace(n_step=5), 40, 4000, 100),
+    }[preset]
+    arguments = {
+        "env": env,
+        "env_params": params,
+        "rules": rules(),
+        "learner": learner,
+        "methods": methods.compared(tuned=tuned, oracle=ORACLE) | methods.bonus_sweep(),
+        "return_range": (-300, 300),
+        "episodes": episodes,
+        "seeds": seeds,
+    }
+    return Task("lander", preset, window, arguments)

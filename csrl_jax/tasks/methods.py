@@ -1,0 +1,40 @@
+"""The methods that Mu et al. (2022) compare, as configurations of the one loop."""
+
+from dataclasses import replace
+from typing import Any
+
+from csrl_jax.learners.protocol import Learner
+from csrl_jax.restriction_sets import UNRESTRICTED
+from csrl_jax.runner.methods import BUILT_IN, Method
+from csrl_jax.selection import UCB
+
+BONUSES = (1, 0.05, 3)
+THRESHOLDS = (0.00125, 0.05, 0.25)
+
+
+def compared(*, tuned: Learner, oracle: str, tightest: str | None = None) -> dict[str, Method]:
+    """CSRL and its baselines. `tuned` is the best unconstrained learner found on tuning seeds."""
+    return {
+        **BUILT_IN,
+        "unconstrained-tuned": Method(only=(UNRESTRICTED,), learner=tuned),
+        "oracle": Method(only=(oracle,)),
+        **({"overconstrained": Method(only=(tightest,))} if tightest else {}),
+    }
+
+
+def bonus_name(method: str, c: float) -> str:
+    return method if c == UCB().c else f"{method} c={c:g}"
+
+
+def bonus_sweep() -> dict[str, Method]:
+    """CSRL and SSBAS at each weight of the selector's bonus."""
+    return {
+        bonus_name(name, c): BUILT_IN[name] if c == UCB().c else replace(BUILT_IN[name], selector=UCB(c))
+        for c in BONUSES
+        for name in ("csrl", "ssbas")
+    }
+
+
+def with_fast_epsilon(learner: Any) -> Any:
+    """The tuned baseline at the paper's sizes, where no search was run: `U` gets the fast decay too."""
+    return learner.replace(unrestricted_epsilon_decay=learner.epsilon_decay)

@@ -1,0 +1,7 @@
+"""Reproduce Figure 3 of Mu et al. (2022). See --help."""
+
+from csrl_jax.commands import run_script
+from csrl_jax.figures.figure3 import main
+
+if __name__ == "__main__":
+    run_script(main)

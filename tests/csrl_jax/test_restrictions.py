@@ -1,0 +1,95 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import csrl_jax as csrl
+from csrl_jax import audit
+from csrl_jax.rules import View
+
+T, F = True, False
+
+
+def constant(*mask):
+    return lambda obs: jnp.array(mask)
+
+
+def samples_of(rules, observations, owner=-1):
+    written, hard = jax.vmap(lambda obs: rules.written(View(obs), 3))(observations)
+    return audit.Samples(observations, np.full(len(observations), owner), np.array(written), np.array(hard))
+
+
+def test_and_or():
+    a, b = csrl.all_of(constant(T, T, F)), constant(F, T, T)
+    assert (a & b)(0).tolist() == (b & a)(0).tolist() == [F, T, F]
+    assert (a | b)(0).tolist() == [T, T, T]
+
+
+def test_top_actions_allows_exactly_n_even_with_ties():
+    values = jnp.array([1.0, 3.0, 3.0, 3.0, 2.0])
+    assert csrl.top_actions(lambda obs: obs)(values).tolist() == [F, T, F, F, F]
+    assert csrl.top_actions(lambda obs: obs, 4)(values).tolist() == [F, T, T, T, T]
+
+
+@pytest.mark.parametrize("size", [5, 51])
+def test_prerequisites_match_their_definition(size):
+    rng = np.random.default_rng(0)
+    graph, done = rng.random((size, size)) < 2 / size, rng.random((20, size)) < 0.5
+    expected = [[not d[j] and d[graph[j]].all() for j in range(size)] for d in done]
+    np.testing.assert_array_equal(
+        jax.jit(jax.vmap(csrl.prerequisites(graph, lambda obs: obs)))(done), expected
+    )
+
+
+def test_a_declared_order_is_closed_and_survives_taking_a_subset():
+    rules = csrl.restrictions(dict.fromkeys("abc", constant(T)), order=[("a", "b"), ("b", "c")])
+    np.testing.assert_array_equal(rules.looser, np.triu(np.ones((4, 4), bool), 1))
+    assert rules.only("c", "a").looser.tolist() == [[F, T], [F, F]]
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: csrl.restrictions(U=constant(T)), "used twice"),
+        (lambda: csrl.restrictions(a=3), "must be a function"),
+        (lambda: csrl.restrictions(lean=constant(T), order=[("U", "leen")]), "Did you mean 'lean'"),
+        (lambda: csrl.restrictions(a=abs, b=abs, order=[("a", "b"), ("b", "a")]), "cycle"),
+        (
+            lambda: csrl.restrictions(a=constant(T, F)).written(View(0), 3),
+            r"'a' returned bool\[2\].*bool\[3\]",
+        ),
+        (lambda: csrl.restrictions(a=constant(1, 0, 1)).written(View(0), 3), r"returned int32\[3\]"),
+        (lambda: samples_of(csrl.restrictions(a=lambda x: x or x), np.ones(2)), "'a' cannot be compiled"),
+    ],
+)
+def test_mistakes_are_named(build, message):
+    with pytest.raises(csrl.InputError, match=message):
+        build()
+
+
+def test_the_order_is_inferred_from_masks_as_written():
+    rules = csrl.restrictions(
+        wide=constant(T, T, F), narrow=lambda x: jnp.array([T, F, F]) & (x > 0), other=constant(F, T, T)
+    )
+    ordered, findings = audit.examine(rules, samples_of(rules, np.arange(3)))
+    assert {pair for pair in ordered.order if pair[0] != "U"} == {("wide", "narrow")}
+    assert findings == []
+
+
+def test_findings_come_with_an_example():
+    def picky(x):
+        return jnp.array([T, F, F]) & (x != 7)
+
+    rules = csrl.restrictions(picky=picky, twin=picky, idle=constant(T, T, T))
+    _, findings = audit.examine(rules, samples_of(rules, np.array([3, 7, 9]), owner=1))
+    assert [(f.kind, f.rule, f.example) for f in findings] == [
+        ("allows nothing", "picky", 7),
+        ("never binds", "idle", 3),
+        ("duplicate", "twin", 3),
+    ]
+
+
+def test_a_wrong_declared_order_is_refused_with_a_counterexample():
+    rules = csrl.restrictions(a=constant(T, T, F), b=lambda x: jnp.array([T, F, x == 5]), order=[("a", "b")])
+    with pytest.raises(csrl.InputError, match=r"'a' is looser than 'b'.*observation 5"):
+        audit.examine(rules, samples_of(rules, np.arange(9)))

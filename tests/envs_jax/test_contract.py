@@ -1,0 +1,33 @@
+"""What every environment promises."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import envs_jax
+
+
+@pytest.mark.parametrize("name", envs_jax.registered_envs)
+def test_types_are_stable_and_match_the_spaces(name):
+    env, params = envs_jax.make(name)
+    key = jax.random.key(0)
+    first = jax.eval_shape(env.reset_env, key, params)
+    *second, reward, terminated, _ = jax.eval_shape(env.step_env, key, first[1], jnp.int32(0), params)
+    assert jax.tree.leaves(second) == jax.tree.leaves(first)
+    assert (reward.shape, terminated.shape, terminated.dtype) == ((), (), bool)
+    assert first[0].shape == env.observation_space(params).shape
+    assert env.action_space(params).n == env.num_actions
+    assert (env.name, type(env.version)) == (name, int)
+
+
+def test_an_unknown_name_lists_the_known_ones():
+    with pytest.raises(ValueError, match="HIV-v0"):
+        envs_jax.make("HIV")
+
+
+def test_environments_need_nothing_from_the_algorithms():
+    program = "import sys; sys.modules['csrl_jax'] = None; import envs_jax as e; [e.make(n) for n in e.registered_envs]"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
