@@ -98,7 +98,7 @@ def examine(restrictions: Restrictions, samples: Samples) -> tuple[Restrictions,
 
     # exceeds[j, k, n]: in sample n, j allows something that k forbids.
     exceeds = np.array([[(a & ~b).any(-1) for b in masks.swapaxes(0, 1)] for a in masks.swapaxes(0, 1)])
-    covers = ~exceeds.any(-1).T
+    covers = np.logical_not(exceeds.any(-1)).T
     for looser, tighter in sorted(restrictions.order or ()):
         if (broken := exceeds[names.index(tighter), names.index(looser)]).any():
             raise InputError(
@@ -117,7 +117,7 @@ def examine(restrictions: Restrictions, samples: Samples) -> tuple[Restrictions,
                 f"Rule {name!r} allows no action in a state that it leads to; all legal ones are used there."
             )
             findings.append(Finding("allows nothing", name, example(empty), message))
-    for j, k in itertools.combinations(np.flatnonzero(binds), 2):
+    for j, k in itertools.combinations(np.flatnonzero(binds).tolist(), 2):
         if covers[j, k] and covers[k, j] and not (restrictions.looser[j, k] or restrictions.looser[k, j]):
             message = f"Rules {names[j]!r} and {names[k]!r} agree in all {len(hard)} sampled states."
             findings.append(Finding("duplicate", names[k], example((masks[:, k] != hard).any(-1)), message))

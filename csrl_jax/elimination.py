@@ -52,8 +52,8 @@ class Elimination:
 
     def drops(self, k: Array, *, calm: Array, tally: Tally, active: Array, looser: Array) -> Array:
         """Whether to drop learner k after `calm` calm uses in a row. `looser: bool[K, K]`."""
-        count = jnp.maximum(tally.count, 1).astype(jnp.float32)
+        count = jnp.maximum(tally.uses, 1).astype(jnp.float32)
         squared_error = tally.squares / jnp.maximum(count - 1, 1) / count
         lead = self.margin * jnp.sqrt(squared_error + squared_error[k])
-        beaten = (active & (tally.count > 0) & (tally.mean > tally.mean[k] + lead)).any()
+        beaten = (active & (tally.uses > 0) & (tally.mean > tally.mean[k] + lead)).any()
         return (calm >= self.patience) & (active & looser[:, k]).any() & beaten

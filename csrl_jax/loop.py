@@ -86,7 +86,7 @@ class Record(NamedTuple):
     def from_rows(cls, rows: Any) -> "Record":
         """Columns by name, from the rows `float[E, 9 + 2K]` that `Loop.run` gives."""
         scalars, size = len(cls._fields) - 2, (rows.shape[1] - len(cls._fields) + 2) // 2
-        return cls(*rows[:, :scalars].T, *(rows[:, scalars:-size], rows[:, -size:]))
+        return cls._make([*rows[:, :scalars].T, rows[:, scalars:-size], rows[:, -size:]])
 
 
 @dataclass(frozen=True, eq=False)

@@ -99,7 +99,8 @@ class Problem:
 
     def step(self, key: Array, state: Any, action: Array) -> Outcome:
         outcome = self._step(self._key(key), state, action)
-        return outcome._replace(view=View(*_cast(outcome.view[:2], self._spec), outcome.view.info))
+        obs, state = _cast(outcome.view[:2], self._spec)
+        return outcome._replace(view=View(obs, state, outcome.view.info))
 
     def perceive(self, obs: Any) -> Any:
         return obs if self.scale_observation is None else self.scale_observation(obs)

@@ -106,7 +106,7 @@ class Replay:
     def _decode(self, words: Array) -> _Row:
         leaves, tree = jax.tree.flatten(self._layout)
         parts = jnp.split(words, np.cumsum([leaf.size for leaf in leaves])[:-1], axis=-1)
-        return tree.unflatten(map(_from_words, parts, leaves))
+        return jax.tree.unflatten(tree, map(_from_words, parts, leaves))
 
     def init(self) -> Buffer:
         size, slots = self.shapes.num_learners, self.capacity + 1
@@ -128,8 +128,8 @@ class Replay:
         ends = t.terminated | ~t.next_allowed[0].any()
         row = _Row(t.obs, t.next_obs, t.action, t.reward, ends, t.last, store.heads, pack(t.next_allowed))
         words = jnp.concatenate([_to_words(leaf) for leaf in jax.tree.leaves(row)])
-        ends = (jnp.arange(len(store.heads)), store.heads % (self.capacity + 1))
-        rings = store.rings.at[ends].set(slot, unique_indices=True, mode="promise_in_bounds")
+        places = (jnp.arange(len(store.heads)), store.heads % (self.capacity + 1))
+        rings = store.rings.at[places].set(slot, unique_indices=True, mode="promise_in_bounds")
         return Buffer(
             put(store.rows, slot, words), store.total + keep, rings, store.heads + (t.shared & keep)
         )

@@ -14,13 +14,13 @@ class Tally(NamedTuple):
     """The returns seen so far, in the reward's units and clipped to the task's range.
 
     Attributes:
-        count: `int[K]`, episodes per learner.
+        uses: `int[K]`, episodes per learner.
         mean: `float[K]`.
         squares: `float[K]`, summed squared deviations from the mean.
         low, high: the range that scales returns to [0, 1]: the given one, or else the one seen.
     """
 
-    count: Array
+    uses: Array
     mean: Array
     squares: Array
     low: Array
@@ -32,8 +32,8 @@ class Tally(NamedTuple):
 
     def add(self, k: Array, value: Array) -> "Tally":
         """Count one return for learner k, by Welford's update."""
-        mine = jnp.arange(len(self.count)) == k
-        count = self.count + mine
+        mine = jnp.arange(len(self.uses)) == k
+        count = self.uses + mine
         deviation = jnp.where(mine, value - self.mean, 0.0)
         mean = self.mean + deviation / jnp.maximum(count, 1)
         squares = self.squares + deviation * (value - mean)
@@ -92,6 +92,6 @@ class UCB:
         return state
 
     def scores(self, state: tuple[()], tally: Tally) -> Array:
-        episode = tally.count.sum() + 1
-        bonus = jnp.sqrt(jnp.log(episode)) / jnp.maximum(tally.count, 1) ** self.exponent
+        episode = tally.uses.sum() + 1
+        bonus = jnp.sqrt(jnp.log(episode)) / jnp.maximum(tally.uses, 1) ** self.exponent
         return (tally.mean - tally.low) / tally.width + self.c * bonus

@@ -77,12 +77,12 @@ class Bandit(NamedTuple):
 
     @property
     def episodes(self) -> Array:
-        return self.tally.count.sum()
+        return self.tally.uses.sum()
 
     @property
     def best(self) -> Array:
         """The active learner that has lately done best."""
-        return jnp.argmax(jnp.where(self.active & (self.tally.count > 0), self.recent, -jnp.inf))
+        return jnp.argmax(jnp.where(self.active & (self.tally.uses > 0), self.recent, -jnp.inf))
 
 
 class Episode(NamedTuple):
@@ -160,7 +160,7 @@ class Team:
         """Choose the learner of the next episode."""
         scores = self.settings.selector.scores(bandit.selector, bandit.tally)
         key = self.key(Stream.SELECT, bandit.episodes)
-        chosen = selection.choose(key, scores=scores, count=bandit.tally.count, active=bandit.active)
+        chosen = selection.choose(key, scores=scores, count=bandit.tally.uses, active=bandit.active)
         return bandit._replace(chosen=chosen)
 
     def act(self, actor: Any, obs: Any, allowed: Array, steps: Array) -> Choice:
@@ -227,7 +227,7 @@ class Team:
         """Count the return `value` for the learner that just acted."""
         k, clipped = bandit.chosen, jnp.clip(value, *self.settings.return_range)
         tally = bandit.tally.add(k, clipped)
-        weight = (jnp.arange(len(bandit.active)) == k) / jnp.clip(tally.count, 1, _RECENT)
+        weight = (jnp.arange(len(bandit.active)) == k) / jnp.clip(tally.uses, 1, _RECENT)
         return bandit._replace(
             tally=tally,
             recent=bandit.recent + weight * (value - bandit.recent),

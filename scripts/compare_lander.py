@@ -15,6 +15,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from csrl_jax.tasks import lander as lander_task
 from envs_jax import lander
 from envs_jax.lander.pilots import NUM_PILOTS, pilot_values
 
@@ -76,6 +77,14 @@ POLICIES: dict[str, Policy] = {
     "one leg": Noisy(Controller(sink=0.02, legs=2, lean=0.25), 0.03),
     **{f"p{number}": pilot(number) for number in range(NUM_PILOTS)},
 }
+
+
+def trained() -> Policy:
+    """Train unrestricted Rainbow in our lander, as Figure 2 does with seed 0."""
+    task = lander_task.task()
+    run = task.run(None, methods={"trained": task.arguments["methods"]["unconstrained"]}, seeds=1)
+    decide = jax.jit(jax.vmap(run.policy().decide))
+    return lambda obs: np.asarray(decide(obs)[0])
 
 
 class Episodes(NamedTuple):
@@ -166,11 +175,14 @@ def compare(policy: Policy, episodes: int) -> Comparison:
 def main(
     episodes: Annotated[int, typer.Option(min=2, help="Episodes per policy and simulator.")] = 1000,
     only: Annotated[list[str] | None, typer.Option(help="Fly only this policy. Can be repeated.")] = None,
+    train: Annotated[bool, typer.Option("--train", help="Also train a policy in ours, and fly it.")] = False,
 ) -> None:
     """Print each policy's results as ours / Box2D's. Exit with 1 if any policy's disagree."""
     if unknown := set(only or ()) - set(POLICIES):
         raise typer.BadParameter(f"Unknown policies {sorted(unknown)}. Choose from: {', '.join(POLICIES)}.")
     results = {name: compare(POLICIES[name], episodes) for name in only or POLICIES}
+    if train:
+        results["trained"] = compare(trained(), episodes)
     table = Table("Policy", "Return", "Gap ± s.e.", "Landed %", "Steps", "Agree", box=None)
     table.title = f"Ours / Box2D, {episodes} episodes"
     for name, result in results.items():

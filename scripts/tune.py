@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -14,12 +15,13 @@ from csrl_jax.tasks.task import Preset
 
 FIRST_SEED = 1000
 TASKS = {"education": education.task, "hiv": hiv.task, "lander": lander.task}
+ORACLE_TASKS = TASKS | {name: partial(hiv.task, experiment=name) for name in hiv.EXPERIMENTS}
 GRIDS: dict[str, dict[str, tuple[Any, ...]]] = {
     "education": {"gamma": (0.3, 0.6, 0.9), "learning_rate": (5e-4, 1e-3)},
     "hiv": {"gamma": (0.9, 0.98), "learning_rate": (5e-4, 1e-3, 2e-3)},
     "lander": {"learning_rate": (1e-3, 2e-3)},
 }
-DECAYS = {"education": (0.99, 0.999), "hiv": (0.99, 0.999), "lander": (0.999, 0.9998)}
+DECAYS = {"education": (0.99, 0.999), "hiv": (0.99, 0.999), "lander": (0.999, 0.9995, 0.9998)}
 """The unconstrained learner gets CSRL's grid, times these decays of epsilon."""
 
 
@@ -42,8 +44,9 @@ def main(
     out: flags.OutFlag = None,
 ) -> None:
     """Print each candidate's mean return over the whole run, which decides, and over its last tenth."""
-    for name in flags.parts(only, TASKS):
-        task = TASKS[name](Preset.QUICK)
+    tasks: dict[str, Any] = ORACLE_TASKS if oracle else TASKS
+    for name in flags.parts(only, tasks):
+        task = tasks[name](Preset.QUICK)
         if oracle:
             methods = {rule: Method(only=(rule,)) for rule in task.arguments["rules"].names[1:]}
         else:

@@ -16,9 +16,10 @@ from csrl_jax.runner.run import Run
 PATH = Path(__file__).parents[1] / "docs" / "api.md"
 _INTRODUCTION = """# API reference
 
-These names are public, and a program that uses them keeps working in later releases. So are `envs_jax.make` and what
-the pages under [environments](environments) describe. Everything else is internal. `Run`, `Policy` and `Update` are
-handed to you and are not meant to be constructed. Pass settings by keyword.
+These names are public, and a program that uses them keeps working in later releases. So are `envs_jax.make`,
+each paper task's `task(preset)`, and what the pages under [environments](environments) describe. Everything
+else is internal. `Run`, `Policy` and `Update` are handed to you and are not meant to be constructed. Pass
+settings by keyword.
 
 `python scripts/write_api_reference.py` writes this page from the docstrings.
 """

@@ -35,7 +35,9 @@ def figure2(tmp_path_factory):
     python("-m", "hatchling", "build", "-t", "wheel", "-d", home, cwd=ROOT, check=True)
     with zipfile.ZipFile(next(home.glob("*.whl"))) as wheel:
         wheel.extractall(home / "site")
-    program = "import csrl_jax, runpy; print(csrl_jax.__file__); runpy.run_module('csrl_jax', run_name='__main__')"
+    program = (
+        "import csrl_jax, runpy; print(csrl_jax.__file__); runpy.run_module('csrl_jax', run_name='__main__')"
+    )
     env = os.environ | {"PYTHONPATH": str(home / "site")}
     done = python("-c", program, "reproduce", "fig2", "--preset", "smoke", cwd=home, env=env)
     assert done.returncode == 0, done.stderr
@@ -75,7 +77,9 @@ def test_figure_3_draws_its_panels(figure2):
 @pytest.mark.parametrize("make", [*figure3.TASKS.values(), lander.task], ids=[*figure3.TASKS, "lander"])
 def test_every_preset_is_valid_and_gives_its_methods_different_settings(make, preset):
     given = make(preset).arguments
-    defaults = Method(None, True, given["learner"], csrl.UCB(), given.get("elimination", csrl.Elimination()), 1)
+    defaults = Method(
+        None, True, given["learner"], csrl.UCB(), given.get("elimination", csrl.Elimination()), 1
+    )
     lanes = make_lanes(resolve(given["methods"], defaults), {}, [0], given["rules"], given["return_range"])
     assert len({repr((lane.restrictions.names, lane.settings[1:4])) for lane in lanes}) == len(lanes)
 

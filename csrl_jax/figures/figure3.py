@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from csrl_jax.figures import flags, panels
 from csrl_jax.figures.panels import Part
 from csrl_jax.tasks import education, hiv, recommender, variants
-from csrl_jax.tasks.task import Preset
+from csrl_jax.tasks.task import Preset, Task
 
-TASKS = {
+TASKS: dict[str, Callable[[Preset], Task]] = {
     "recommender": recommender.task,
     "hiv2": partial(hiv.task, experiment="hiv2"),
     "hiv3": partial(hiv.task, experiment="hiv3"),

@@ -199,7 +199,7 @@ class Rainbow:
         next_obs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), lesson.batch.next_obs)
         valuers = self.heads(state.target, next_obs, draw_noise(target_key, state.target, 1))
 
-        def step(state: NetworkState, inputs: Any) -> tuple[NetworkState, tuple[Array, Array]]:
+        def step(state: NetworkState, inputs: Any) -> tuple[NetworkState, Any]:
             noise, (batch, weights, _), valuer = inputs
             best = masked_argmax(self.expected(self.heads(state.params, batch.next_obs)), batch.next_allowed)
             target = project(

@@ -73,7 +73,7 @@ class Worker:
         del opened
 
         def progress() -> tuple[np.ndarray, bool]:
-            counts, status = jax.device_get((states.bandit.tally.count, states.status))
+            counts, status = jax.device_get((states.bandit.tally.uses, states.status))
             played = np.atleast_1d(counts.sum(-1))
             return played, bool(((played < np.asarray(goals)) & (status == Status.HEALTHY)).any())
 

@@ -40,7 +40,7 @@ class Collector:
         evaluated: bool,
     ):
         self._names, lane = list(names), tuple(axes)
-        self._coords = {
+        self._coords: dict[str, Any] = {
             **{key: [label(value) for value in values] for key, values in axes.items()},
             "episode": np.arange(1, episodes + 1),
             "restriction": self._names,
@@ -64,7 +64,7 @@ class Collector:
             "failure": (lane, np.array("", object)),
         }
         self._dims = {name: entry[0] for name, entry in layout.items() if entry}
-        self._arrays = {
+        self._arrays: dict[str, Any] = {
             name: np.full([len(self._coords[dim]) for dim in entry[0]], entry[1])
             for name, entry in layout.items()
             if entry
@@ -74,7 +74,7 @@ class Collector:
         lane, record, played = outcome.lane, Record.from_rows(outcome.rows), len(outcome.rows)
         place = np.array([self._names.index(name) for name in lane.restrictions.names])
         chosen = place[record.chosen.astype(int)]
-        mine = {name: array[(*lane.index, ...)] for name, array in self._arrays.items() if name != "member"}
+        mine = {name: array[(*lane.place, ...)] for name, array in self._arrays.items() if name != "member"}
         columns = record._asdict() | {"episode_return": record.raw_return, "chosen": chosen}
         for name, array in mine.items():
             if self._dims[name][-1] == "episode":
@@ -89,7 +89,7 @@ class Collector:
         mine["failure"][...] = CAUSES[outcome.status]
         if outcome.evaluation is not None:
             mine["evaluation"][place] = outcome.evaluation
-        self._arrays["member"][lane.index[0], place] = True
+        self._arrays["member"][lane.place[0], place] = True
 
     def dataset(self) -> xr.Dataset:
         return xr.Dataset(

@@ -82,7 +82,7 @@ class RunDirectory:
                     raise InputError(f"{self.path} holds a run whose `{name}` behaved differently. {_ADVICE}")
 
     def _checkpoint(self, lane: Lane) -> Path:
-        return self.path / "checkpoints" / f"{'-'.join(map(str, lane.index[:-1]))}-seed{lane.seed}.npz"
+        return self.path / "checkpoints" / f"{'-'.join(map(str, lane.place[:-1]))}-seed{lane.seed}.npz"
 
     def has(self, lane: Lane) -> bool:
         return self._checkpoint(lane).exists()

@@ -45,9 +45,9 @@ BUILT_IN = {
 
 
 class Lane(NamedTuple):
-    """One run of the loop. `index` is its place along (method, *grid, seed)."""
+    """One run of the loop. `place` is its index along (method, *grid, seed)."""
 
-    index: tuple[int, ...]
+    place: tuple[int, ...]
     method: str
     point: dict[str, Any]
     restrictions: Restrictions
@@ -78,7 +78,9 @@ def resolve(methods: Iterable[str] | Mapping[str, Method], defaults: Method) -> 
         if not isinstance(name, str) or not isinstance(method, Method):
             raise InputError(f"`methods` must map names to csrl_jax.Method, not {name!r} to {method!r}.")
         only = (method.only,) if isinstance(method.only, str) else method.only
-        given = {key: value for key, value in (vars(method) | {"only": only}).items() if value is not None}
+        given: dict[str, Any] = {
+            key: value for key, value in (vars(method) | {"only": only}).items() if value is not None
+        }
         resolved[name] = dataclasses.replace(defaults, **given)
         check_count("episodes", resolved[name].episodes)
     return resolved

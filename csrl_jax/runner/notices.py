@@ -12,9 +12,9 @@ def failures(data: xr.Dataset, lanes: Sequence[Lane]) -> list[str]:
     """One line for each lane that stopped early."""
     causes, chosen = data["failure"].values, data["chosen"].values
     return [
-        f"{lane} stopped in episode {(chosen[lane.index] >= 0).sum() + 1}: {causes[lane.index]}"
+        f"{lane} stopped in episode {(chosen[lane.place] >= 0).sum() + 1}: {causes[lane.place]}"
         for lane in lanes
-        if causes[lane.index]
+        if causes[lane.place]
     ]
 
 

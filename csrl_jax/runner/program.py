@@ -36,7 +36,7 @@ def compiler_options() -> dict[str, Any]:
 
 def keep_compilations() -> None:
     """Turn on JAX's cache of compiled programs, unless the user has chosen a place for it."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(root / "csrl-jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
@@ -90,7 +90,7 @@ class Program:
 
     def compile(self) -> tuple[Any, Any]:
         """Compile once per device, whichever thread asks first."""
-        device = jax.config.jax_default_device
+        device = jax.config.values["jax_default_device"]
         with self._lock:
             if device not in self._compiled:
                 run, specs = self._run

@@ -21,7 +21,7 @@ class Run(Result):
     def __init__(self, data: xr.Dataset, problem: Problem, example: View, outcomes: Sequence[Outcome]):
         super().__init__(data)
         self._problem, self._example = problem, example
-        self._outcomes = sorted(outcomes, key=lambda outcome: outcome.lane.index)
+        self._outcomes = sorted(outcomes, key=lambda outcome: outcome.lane.place)
 
     def policy(
         self, method: str | None = None, *, seed: int | None = None, point: Mapping[str, Any] | None = None

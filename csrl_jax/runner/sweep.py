@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import json
-import math
 import os
 import queue
 import warnings
@@ -16,24 +15,23 @@ from typing import Any
 
 import jax
 
-from csrl_jax import audit, scaling, trees
+from csrl_jax import audit, scaling
 from csrl_jax.elimination import Elimination
-from csrl_jax.errors import InputError, SweepWarning, check_count, check_range
-from csrl_jax.learners.dqn import DoubleDQN
+from csrl_jax.errors import InputError, SweepWarning
 from csrl_jax.learners.protocol import Learner
-from csrl_jax.problem import Problem
-from csrl_jax.restriction_sets import Restrictions, restrictions
+from csrl_jax.restriction_sets import Restrictions
 from csrl_jax.results.result import FILE_NAME, load
 from csrl_jax.runner import notices
 from csrl_jax.runner.batches import Outcome, Worker
 from csrl_jax.runner.collect import Collector
 from csrl_jax.runner.directory import RunDirectory
-from csrl_jax.runner.methods import Method, grid_axes, make_lanes, resolve, seed_numbers
+from csrl_jax.runner.methods import Method
 from csrl_jax.runner.monitor import Monitor, Update
-from csrl_jax.runner.plan import Plan, gibibytes, make_plan, results_bytes
+from csrl_jax.runner.plan import Plan, gibibytes, make_plan
 from csrl_jax.runner.program import keep_compilations
+from csrl_jax.runner.request import check_request
 from csrl_jax.runner.run import Run
-from csrl_jax.selection import UCB, Selector
+from csrl_jax.selection import Selector
 
 _LIBRARIES = ("csrl-jax", "jax", "jaxlib", "flax", "gymnax", "numpy")
 
@@ -91,63 +89,39 @@ def sweep(
         estimate: first time a few episodes, and print the time and memory to expect.
         callback: called with an `Update` about once a second for each run in progress.
     """
-    if not hasattr(env, "default_params"):
-        raise InputError(
-            f"`env` must be a gymnax environment, not {type(env).__name__}. For others, use Agent."
-        )
-    rules = restrictions() if rules is None else rules
-    if not isinstance(rules, Restrictions):
-        raise InputError(
-            f"`rules` must come from csrl_jax.restrictions(...), not be a {type(rules).__name__}."
-        )
-    check_count("evaluate", evaluate, 0)
-    if batch is not None:
-        check_count("batch", batch)
-    if return_range is not None:
-        check_range("return_range", return_range)
-    defaults = Method(
-        None, True, learner or DoubleDQN(), selector or UCB(), elimination or Elimination(), episodes
+    request = check_request(
+        env,
+        rules,
+        episodes=episodes,
+        seeds=seeds,
+        env_params=env_params,
+        learner=learner,
+        selector=selector,
+        elimination=elimination,
+        methods=methods,
+        grid=grid,
+        return_range=return_range,
+        scale_observation=scale_observation,
+        shape_reward=shape_reward,
+        policy_value=policy_value,
+        evaluate=evaluate,
+        batch=batch,
     )
-    chosen = resolve(("csrl", "unconstrained")[: len(rules)] if methods is None else methods, defaults)
-    axes, numbers = grid_axes(grid), seed_numbers(seeds)
-    longest = max(method.episodes or 0 for method in chosen.values())
-    results_bytes(len(chosen) * math.prod(map(len, axes.values())) * len(numbers), longest, 0)
-    params = env.default_params if env_params is None else env_params
-    # Bad settings fail before anything compiles.
-    for lane in make_lanes(chosen, axes, numbers[:1], rules, return_range):
-        if hasattr(lane.settings.learner, "check_task"):
-            lane.settings.learner.check_task(env, params, lane.episodes)
-
     keep_compilations()
-    problem = Problem(env, params, scaling.as_function(scale_observation), shape_reward, policy_value)
     name = name or str(getattr(env, "name", type(env).__name__))
-    declared, samples = rules.order, audit.sample(problem, rules)
-    rules, findings = audit.examine(rules, samples)
+    problem, identity = request.problem, request.identity()
+    samples = audit.sample(problem, request.rules)
+    rules, findings = audit.examine(request.rules, samples)
     for finding in findings:
         warnings.warn(str(finding), SweepWarning, stacklevel=2)
-    lanes = make_lanes(chosen, axes, numbers, rules, return_range)
+    lanes = replace(request, rules=rules).lanes()
     plan = make_plan(problem, lanes, batch)
-    identity = trees.describe(
-        {
-            "env": {
-                "name": getattr(env, "name", env),
-                "version": getattr(env, "version", 0),
-                "params": params,
-            },
-            "restrictions": rules.names,
-            "declared_order": declared and sorted(declared),
-            "return_range": return_range,
-            "method_names": list(chosen),
-            "methods": {key: replace(method, episodes=None) for key, method in chosen.items()},
-            "grid": list(axes.items()),
-        }
-    )
 
     directory = None if out is None else RunDirectory(Path(out))
     with directory.locked() if directory else contextlib.nullcontext():
         if directory:
             directory.claim(identity, problem, rules, samples)
-            _check_keeps_seeds(directory.path, numbers)
+            _check_keeps_seeds(directory.path, request.seeds)
             plan.check_disk(directory.path)
         monitor = Monitor(lanes, name, progress, callback)
         if estimate:
@@ -155,9 +129,9 @@ def sweep(
             monitor.bar.console.print(f"{name}: about {time} and {gibibytes(plan.memory)}.", markup=False)
         collector = Collector(
             problem,
-            {"method_name": list(chosen), **axes, "seed": numbers},
+            {"method_name": list(request.methods), **request.grid, "seed": request.seeds},
             rules.names,
-            episodes=longest,
+            episodes=max(request.episodes.values()),
             curves=any(lane.settings.learner.train_every is not None for lane in lanes),
             evaluated=evaluate > 0,
         )
@@ -176,8 +150,8 @@ def sweep(
         config = identity | {
             "name": name,
             "order": sorted(rules.order or ()),
-            "episodes": {key: int(method.episodes or 0) for key, method in chosen.items()},
-            "seeds": list(numbers),
+            "episodes": request.episodes,
+            "seeds": list(request.seeds),
             "evaluate": int(evaluate),
             "warnings": [*map(str, findings), *told],
             **software(),

@@ -1,6 +1,7 @@
 """Choosing a student's next skill, with rules from ever denser prerequisite graphs."""
 
 import itertools
+from dataclasses import replace
 
 import envs_jax
 from csrl_jax.elimination import Elimination
@@ -12,7 +13,7 @@ from csrl_jax.tasks import methods
 from csrl_jax.tasks.task import Preset, Task
 from envs_jax import education
 
-ORACLE = "c8"
+ORACLE = "c30"
 OPTIMAL = ("c8", "c30")
 """The restrictions whose learners, run alone, end within a point of the best."""
 THRESHOLDS = {f"csrl T_l={value:g}": value for value in methods.THRESHOLDS}
@@ -29,8 +30,9 @@ _PAPER = DoubleDQN(
     train_every=4,
     updates=4,
 )
-_QUICK = _PAPER.replace(
-    learning_rate=1e-3,
+_QUICK = replace(
+    _PAPER,
+    learning_rate=5e-4,
     gamma=0.6,
     target_period=20,
     value_range=(0.0, 2.5),  # a step earns at most 1, so no value exceeds 1 / (1 - gamma)
@@ -39,8 +41,10 @@ _QUICK = _PAPER.replace(
     replay_size=20_000,
     train_every=32,
 )
-_SMOKE = _QUICK.replace(hidden=(), replay_size=1000)
-_TUNED = _QUICK.replace(unrestricted_epsilon_decay=0.999)
+_SMOKE = replace(_QUICK, hidden=(), replay_size=1000)
+_TUNED = replace(
+    _QUICK, learning_rate=1e-3, gamma=0.3, value_range=(0.0, 1 / 0.7), unrestricted_epsilon_decay=0.999
+)
 
 
 def rules() -> Restrictions:

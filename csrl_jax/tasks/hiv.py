@@ -1,6 +1,7 @@
 """HIV treatment, with rules taken from the known policies of three kinds of patient."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import envs_jax
@@ -28,11 +29,11 @@ _PAPER = DoubleDQN(
     train_every=4,
     updates=4,
 )
-_QUICK = _PAPER.replace(
-    learning_rate=1e-3, target_period=20, hidden=(64, 64), replay_size=50_000, train_every=40
+_QUICK = replace(
+    _PAPER, learning_rate=5e-4, target_period=20, hidden=(64, 64), replay_size=50_000, train_every=40
 )
-_SMOKE = _QUICK.replace(hidden=(), replay_size=1000)
-_TUNED = _QUICK.replace(unrestricted_epsilon_decay=0.999)
+_SMOKE = replace(_QUICK, hidden=(), replay_size=1000)
+_TUNED = replace(_QUICK, learning_rate=1e-3, unrestricted_epsilon_decay=0.999)
 
 
 def _values(row: int, obs: Any) -> Any:

@@ -1,6 +1,7 @@
 """Landing on the moon, with rules taken from six imperfect pilots."""
 
 import functools
+from dataclasses import replace
 
 import envs_jax
 from csrl_jax.learners.rainbow import Rainbow
@@ -25,7 +26,8 @@ _PAPER = Rainbow(
     train_every=4,
     updates=4,
 )
-_QUICK = _PAPER.replace(
+_QUICK = replace(
+    _PAPER,
     learning_rate=1e-3,
     target_period=24,
     noise=0.5,
@@ -37,8 +39,7 @@ _QUICK = _PAPER.replace(
     train_every=96,
     updates=8,
 )
-_SMOKE = _QUICK.replace(hidden=(16,), n_step=1, replay_size=1000)
-_TUNED = _QUICK.replace(unrestricted_epsilon_decay=0.999)
+_SMOKE = replace(_QUICK, hidden=(16,), n_step=1, replay_size=1000)
 
 
 def rules() -> Restrictions:
@@ -52,17 +53,17 @@ def rules() -> Restrictions:
 def task(preset: Preset | str = Preset.QUICK) -> Task:
     """CSRL and its baselines, and CSRL and SSBAS at each bonus weight of Figure 2(c)."""
     preset, (env, params) = Preset(preset), envs_jax.make("LunarLander-v0")
-    learner, tuned, seeds, episodes, window = {
-        Preset.SMOKE: (_SMOKE, _SMOKE.replace(epsilon_decay=0.999), 2, 12, 4),
-        Preset.QUICK: (_QUICK, _TUNED, 5, 600, 50),
-        Preset.PAPER: (_PAPER, _PAPER.replace(n_step=5), 40, 4000, 100),
+    learner, seeds, episodes, window = {
+        Preset.SMOKE: (_SMOKE, 2, 12, 4),
+        Preset.QUICK: (_QUICK, 5, 600, 50),
+        Preset.PAPER: (_PAPER, 40, 4000, 100),
     }[preset]
     arguments = {
         "env": env,
         "env_params": params,
         "rules": rules(),
         "learner": learner,
-        "methods": methods.compared(tuned=tuned, oracle=ORACLE) | methods.bonus_sweep(),
+        "methods": methods.compared(oracle=ORACLE) | methods.bonus_sweep(),
         "return_range": (-300, 300),
         "episodes": episodes,
         "seeds": seeds,

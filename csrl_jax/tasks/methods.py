@@ -12,11 +12,11 @@ BONUSES = (1, 0.05, 3)
 THRESHOLDS = (0.00125, 0.05, 0.25)
 
 
-def compared(*, tuned: Learner, oracle: str, tightest: str | None = None) -> dict[str, Method]:
-    """CSRL and its baselines. `tuned` is the best unconstrained learner found on tuning seeds."""
+def compared(*, oracle: str, tuned: Learner | None = None, tightest: str | None = None) -> dict[str, Method]:
+    """CSRL and its baselines. `tuned` is the best unconstrained learner on tuning seeds, if it differs."""
     return {
         **BUILT_IN,
-        "unconstrained-tuned": Method(only=(UNRESTRICTED,), learner=tuned),
+        **({"unconstrained-tuned": Method(only=(UNRESTRICTED,), learner=tuned)} if tuned else {}),
         "oracle": Method(only=(oracle,)),
         **({"overconstrained": Method(only=(tightest,))} if tightest else {}),
     }

@@ -87,3 +87,9 @@ def test_priorities_are_proportional_and_belong_to_one_learner():
         )
     added = memory.add(store, jax.tree.map(lambda x: x[0], t), True)
     np.testing.assert_allclose(added.priorities[20], [1, 3, 1], rtol=1e-6)
+
+
+def test_a_truncated_step_with_no_legal_next_action_is_not_bootstrapped():
+    replay, t = Replay(SHAPES, CAPACITY, (1, 4), 1, GAMMA), history(0, 1)
+    t = t._replace(terminated=np.array([False]), next_allowed=np.zeros((1, K, A), bool))
+    assert not replay.lesson(jax.random.key(0), fill(replay, t), 0).discount.any()

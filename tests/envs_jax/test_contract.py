@@ -29,5 +29,8 @@ def test_an_unknown_name_lists_the_known_ones():
 
 
 def test_environments_need_nothing_from_the_algorithms():
-    program = "import sys; sys.modules['csrl_jax'] = None; import envs_jax as e; [e.make(n) for n in e.registered_envs]"
+    program = (
+        "import sys; sys.modules['csrl_jax'] = None; import envs_jax as e; "
+        "[e.make(n) for n in e.registered_envs]"
+    )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -121,7 +121,7 @@ def test_a_foot_that_slides_across_a_vertex_reads_as_airborne():
     assert np.median(abs(ours[0][:, 0] - theirs[0][:, 0])) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["random", "controller", "hard", "sliding", "off the pad", "one leg"])
+@pytest.mark.parametrize("name", ["random", "controller", "hard", "sliding", "off the pad", "one leg", "p5"])
 def test_policies_carry_over(name):
     result = compare(POLICIES[name], N)
     assert result.agrees

@@ -8,9 +8,19 @@ def ramp(episodes_to_top, top, seeds=3):
 
 
 def test_one_highest_value_serves_all_methods():
-    curves = {"csrl": ramp(49, 10), "ssbas": ramp(99, 9.5), "unconstrained": ramp(10, 8), "oracle": ramp(1e-9, 10)}
+    curves = {
+        "csrl": ramp(49, 10),
+        "ssbas": ramp(99, 9.5),
+        "unconstrained": ramp(10, 8),
+        "oracle": ramp(1e-9, 10),
+    }
     reached = tables.reach(curves, window=1)
-    assert [reached[name].episodes[0].tolist() for name in curves] == [[45, 48], [94, np.inf], [np.inf] * 2, [1, 1]]
+    assert [reached[name].episodes[0].tolist() for name in curves] == [
+        [45, 48],
+        [94, np.inf],
+        [np.inf] * 2,
+        [1, 1],
+    ]
     text = tables.markdown({"hiv": reached}, "")
     assert "| hiv | ssbas | 2.1 | 27 | 4.2+ | 20+ |" in text
     assert "| hiv | unconstrained | 200+ | 1,600 | 200+ | 11K |" in text
