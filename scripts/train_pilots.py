@@ -26,6 +26,7 @@ LEARNER = csrl.DoubleDQN(
     replay_size=100_000,
     epsilon_decay=0.9999,
     value_scale=20.0,
+    huber=1.0,
     train_every=16,
     updates=4,
     target_period=100,

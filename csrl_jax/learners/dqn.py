@@ -41,7 +41,7 @@ def masked_target(*, reward: Array, discount: Array, chooser: Array, valuer: Arr
 
 @struct.dataclass
 class DoubleDQN:
-    """Double DQN whose actions and targets stay inside a restriction. The loss is Huber's.
+    """Double DQN whose actions and targets stay inside a restriction.
 
     Attributes:
         learning_rate: Adam's.
@@ -54,6 +54,7 @@ class DoubleDQN:
         value_scale: the network's outputs are multiplied by this. Set it near a typical Q value.
         value_range: bounds that no true value exceeds, if known. The target network's values are
             clipped to them, which stops the blow-up that actions missing from shared data can cause.
+        huber: errors above this many `value_scale`s count linearly. By default the loss is squared.
         hidden: the widths of the default network.
         network: your own Flax module, from a batch of observations to `float[B, A]`.
         batch_size: transitions per update.
@@ -68,10 +69,11 @@ class DoubleDQN:
     epsilon_decay: float = 0.999
     unrestricted_epsilon_decay: float | None = None
     epsilon_floor: float = 0.01
-    target_period: int = 100
+    target_period: int = 32
     warmup: int = 200
     value_scale: float = 1.0
     value_range: tuple[float, float] | None = None
+    huber: float | None = None
     hidden: tuple[int, ...] = struct.field(pytree_node=False, default=(64, 64))
     network: nn.Module | None = struct.field(pytree_node=False, default=None)
     batch_size: int = struct.field(pytree_node=False, default=32)
@@ -83,6 +85,8 @@ class DoubleDQN:
     def check(self) -> None:
         deep.check_settings(self)
         check_positive("learner.value_scale", self.value_scale)
+        if self.huber is not None:
+            check_positive("learner.huber", self.huber)
         if self.value_range is not None:
             check_range("learner.value_range", self.value_range)
 
@@ -115,6 +119,11 @@ class DoubleDQN:
     def greedy(self, state: NetworkState, obs: Any, allowed: Array) -> Array:
         return masked_argmax(self.values(state, obs, len(allowed)), allowed)
 
+    def _loss(self, q: Array, target: Array) -> Array:
+        if self.huber is None:
+            return optax.l2_loss(q, target)
+        return optax.huber_loss(q, target, delta=self.huber)
+
     def update(self, key: Array, state: NetworkState, lesson: Batch) -> tuple[NetworkState, Report]:
         num_actions = lesson.next_allowed.shape[-1]
         # The target network is fixed during a burst, so one large pass serves all of its batches.
@@ -135,12 +144,12 @@ class DoubleDQN:
 
             def loss(params: Any) -> tuple[Array, Array]:
                 q = pick(self._outputs(params, batch.obs, num_actions), batch.action)
-                return optax.huber_loss(q, target).mean(), q
+                return self._loss(q, target).mean(), q
 
             grads, q = jax.grad(loss, has_aux=True)(state.params)
             return deep.adam_step(state, grads, self.learning_rate), jnp.stack([q, target])
 
         state, seen = lax.scan(step, state, (lesson, valuers))
         q, target = seen[:, 0], seen[:, 1]
-        report = Report(optax.huber_loss(q, target).mean(), self.value_scale * q.mean())
+        report = Report(self._loss(q, target).mean(), self.value_scale * q.mean())
         return deep.refresh_target(state, period=self.target_period, burst=self.updates), report

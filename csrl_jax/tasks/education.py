@@ -24,6 +24,7 @@ _PAPER = DoubleDQN(
     epsilon_decay=0.999,
     unrestricted_epsilon_decay=0.99999,
     target_period=200,
+    huber=1.0,
     value_range=(0.0, 50.0),
     hidden=(400, 400),
     replay_size=100_000,

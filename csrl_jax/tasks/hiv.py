@@ -23,6 +23,7 @@ _PAPER = DoubleDQN(
     epsilon_decay=0.99,
     unrestricted_epsilon_decay=0.9999,
     target_period=200,
+    huber=1.0,
     value_scale=10.0,
     hidden=(256, 512),
     replay_size=100_000,

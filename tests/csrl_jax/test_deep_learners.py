@@ -47,10 +47,10 @@ def test_the_target_ignores_a_better_forbidden_action():
     assert masked_target(reward=1.0, discount=0.5, chooser=chooser, valuer=valuer, allowed=allowed) == 3
 
 
-@pytest.mark.parametrize(("double", "value_range"), [(True, None), (False, (-1.0, 1.0))])
-def test_dqn_matches_a_plain_version_with_optax(double, value_range):
+@pytest.mark.parametrize(("double", "value_range", "huber"), [(True, None, None), (False, (-1.0, 1.0), 0.5)])
+def test_dqn_matches_a_plain_version_with_optax(double, value_range, huber):
     learner = csrl.DoubleDQN(
-        0.01, target_period=3, value_scale=2.0, double=double, value_range=value_range, **SIZES
+        0.01, target_period=3, value_scale=2.0, double=double, value_range=value_range, huber=huber, **SIZES
     )
     state, lesson = start(learner), batches(3)
 
@@ -64,7 +64,9 @@ def test_dqn_matches_a_plain_version_with_optax(double, value_range):
     @jax.jit
     @jax.grad
     def gradient(params, batch, target):
-        return optax.huber_loss(q(params, batch.obs)[np.arange(B), batch.action] - target).mean()
+        return optax.huber_loss(
+            q(params, batch.obs)[np.arange(B), batch.action] - target, delta=huber or 1e9
+        ).mean()
 
     params, adam = state.params, optax.adam(0.01)
     moments = adam.init(params)
