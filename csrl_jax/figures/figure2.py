@@ -25,7 +25,7 @@ _PANELS: list[tuple[str, Callable[[Axes, Part], None]]] = [
     ("education", partial(panels.returns, title="(a) Education")),
     ("lander", partial(panels.returns, title="(a) Lunar lander")),
     ("hiv", partial(panels.returns, title="(a) HIV treatment")),
-    ("lander", partial(panels.pick_rate, title="(b) Lander: the best rule", optimal=[lander.ORACLE])),
+    ("lander", partial(panels.pick_rate, title="(b) Lander: the best rules", optimal=lander.OPTIMAL)),
     ("lander", partial(panels.returns, title="(c) Lander: c (1 unless named)", styles=panels.BONUS_STYLES)),
     (
         "education",

@@ -11,7 +11,9 @@ from csrl_jax.tasks import methods
 from csrl_jax.tasks.task import Preset, Task
 from envs_jax.lander.pilots import NUM_PILOTS, pilot_values
 
-ORACLE = "p23"
+ORACLE = "p45"
+OPTIMAL = ("p23", "p45")
+"""Run alone, these two are within the noise of each other."""
 
 _PAPER = Rainbow(
     learning_rate=1e-4,
