@@ -34,7 +34,7 @@ def measure(episodes: int = EPISODES) -> dict[str, float]:
 
     def ours(goal: int) -> float:
         start, state = time.process_time(), program.start(settings)
-        while (played := np.asarray(state.bandit.tally.count).sum()) < goal and not state.status:
+        while (played := np.asarray(state.bandit.tally.uses).sum()) < goal and not state.status:
             state, _ = program.advance(settings, state, np.int32(goal), 2**30)
         return float(played) / (time.process_time() - start)
 

@@ -64,9 +64,8 @@ def test_dqn_matches_a_plain_version_with_optax(double, value_range, huber):
     @jax.jit
     @jax.grad
     def gradient(params, batch, target):
-        return optax.huber_loss(
-            q(params, batch.obs)[np.arange(B), batch.action] - target, delta=huber or 1e9
-        ).mean()
+        error = q(params, batch.obs)[np.arange(B), batch.action] - target
+        return (optax.huber_loss(error, delta=huber) if huber else error**2 / 2).mean()
 
     params, adam = state.params, optax.adam(0.01)
     moments = adam.init(params)
