@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from jax import Array, lax
 
 from csrl_jax.errors import InputError
 from csrl_jax.masks import uniform_choice, with_fallback
-from csrl_jax.problem import Problem
+from csrl_jax.problem import WRAPPER_ADVICE, Problem
 from csrl_jax.restriction_sets import UNRESTRICTED, Restrictions
 from csrl_jax.rules import View
 from csrl_jax.team import Stream, stream_key
@@ -66,7 +67,7 @@ def sample(problem: Problem, restrictions: Restrictions) -> Samples:
     def seen(view: View) -> tuple[Any, ...]:
         return view.obs, view.state, *restrictions.written(view, num_actions)
 
-    def step(carry: tuple[Any, Array], count: Array) -> tuple[tuple[Any, Array], Samples]:
+    def step(carry: tuple[Any, Array], count: Array) -> tuple[tuple[Any, Array], tuple[Samples, Array]]:
         action_key, step_key, reset_key = jax.random.split(stream_key(jnp.uint32(0), Stream.AUDIT, count), 3)
         restart = carry[1] | (count % steps == 0)
         obs, state, written, hard = lax.cond(
@@ -76,13 +77,18 @@ def sample(problem: Problem, restrictions: Restrictions) -> Samples:
         outcome = problem.step(step_key, state, uniform_choice(action_key, allowed))
         after = View(*(x if name in reads else None for name, x in outcome.view._asdict().items()))
         samples = Samples(obs, count // steps, written, hard, after, outcome.reward)
-        return (seen(outcome.view), outcome.last), samples
+        final = outcome.view.info["final_observation"] if problem.wrapped else outcome.view.obs
+        same = jax.tree.map(partial(jnp.allclose, equal_nan=True), final, outcome.view.obs)
+        return (seen(outcome.view), outcome.last), (samples, jnp.array(jax.tree.leaves(same)))
 
-    def walk() -> Samples:
+    def walk() -> tuple[Samples, Array]:
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(seen, view))
         return lax.scan(step, (blank, jnp.bool(True)), jnp.arange(size * steps))[1]
 
-    return jax.device_get(jax.jit(walk)())
+    samples, same = jax.device_get(jax.jit(walk)())
+    if not same.all():
+        raise InputError(WRAPPER_ADVICE)
+    return samples
 
 
 def examine(restrictions: Restrictions, samples: Samples) -> tuple[Restrictions, list[Finding]]:

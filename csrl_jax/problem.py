@@ -16,6 +16,11 @@ from csrl_jax.experience import Shapes
 from csrl_jax.restriction_sets import Restrictions
 from csrl_jax.rules import View
 
+WRAPPER_ADVICE = (
+    'The environment\'s `step` must give the observation before any reset as info["final_observation"]. '
+    "A wrapper that changes observations must change that one too, or use `scale_observation` instead."
+)
+
 
 class Outcome(NamedTuple):
     """What a step led to. `view` holds the true next observation, never that of a reset."""
@@ -79,8 +84,13 @@ class Problem:
 
     def _step(self, key: Array, state: Any, action: Array) -> Outcome:
         if self.wrapped:
-            _, state, reward, terminated, truncated, info = self.env.step(key, state, action, self.params)
-            obs = info["final_observation"]
+            obs, state, reward, terminated, truncated, info = self.env.step(key, state, action, self.params)
+            final = info.get("final_observation")
+            if jax.tree.map(jnp.shape, final) != jax.tree.map(jnp.shape, obs):
+                raise InputError(WRAPPER_ADVICE)
+            obs = jax.tree.map(
+                lambda a, b: jnp.where(jnp.logical_or(terminated, truncated), a, b), final, obs
+            )
         else:  # `step` would also compute a reset, at every step
             obs, state, reward, terminated, info = self.env.step_env(key, state, action, self.params)
             truncated = self.env.is_truncated(state, self.params)
@@ -113,5 +123,5 @@ class Problem:
             obs=jax.eval_shape(self.perceive, self._spec[0]),
             num_actions=self.num_actions,
             num_learners=len(restrictions),
-            allowed=lambda obs: restrictions.allowed(View(obs), self.num_actions)[0],
+            allowed=lambda obs: restrictions.at_observation(obs, self.num_actions),
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -79,6 +80,15 @@ class Restrictions:
     def allowed(self, view: View, num_actions: int) -> tuple[Array, Array]:
         """The masks that learners obey, `bool[K, A]`, and which rules left no action, `bool[K]`."""
         return with_fallback(*self.written(view, num_actions))
+
+    def at_observation(self, obs: Any, num_actions: int) -> Array:
+        """`allowed` for a state that is not being visited, of which only the observation is known."""
+        if others := self.reads - {"obs"}:
+            raise InputError(
+                "Planning over all states, and `policy_value`, need rules that read only the observation. "
+                f"These also read {' and '.join(sorted(others))}."
+            )
+        return self.allowed(View(obs), num_actions)[0]
 
 
 def _evaluate(label: str, rule: Rule | None, view: View, num_actions: int) -> Array:

@@ -63,7 +63,8 @@ class LinearMDPParams(environment.EnvParams):
         def forward(high: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
             return high * (1 - self.delta) + (1 - high) * rising(step), high
 
-        return jax.lax.scan(forward, jnp.float32(0), jnp.arange(len(self.signs)))[1].sum()
+        steps = jnp.arange(len(self.signs))
+        return jax.lax.scan(forward, jnp.float32(0), steps)[1].sum(where=steps < self.max_steps_in_episode)
 
 
 class HardLinearMDP(environment.Environment[LinearMDPState, LinearMDPParams]):

@@ -45,6 +45,7 @@ def main(
     ] = None,
 ) -> None:
     """The workloads are education, hiv, replay, lander, recommender and lsvi. Use an idle machine."""
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the NumPy baselines run on one core
     workloads, figures = flags.parts(only, WORKLOADS), {}
     for workload in workloads:
         if workload in _PEERS and importlib.util.find_spec(_PEERS[workload]) is None:

@@ -23,8 +23,7 @@ from csrl_jax.agent.steps import Arrival, Logged, Sight, Steps
 from csrl_jax.elimination import Elimination
 from csrl_jax.errors import InputError, SweepWarning, check_count, check_range
 from csrl_jax.experience import Shapes
-from csrl_jax.inputs import as_array, fields_of, read_mask
-from csrl_jax.learners.dqn import DoubleDQN
+from csrl_jax.inputs import as_array, fields_of
 from csrl_jax.learners.protocol import Learner
 from csrl_jax.loop import Status
 from csrl_jax.policy import Policy
@@ -33,9 +32,9 @@ from csrl_jax.restriction_sets import Restrictions, restrictions
 from csrl_jax.results.result import Result
 from csrl_jax.rules import Rule, View
 from csrl_jax.runner.collect import CAUSES
-from csrl_jax.runner.methods import Lane, Method, make_settings
+from csrl_jax.runner.methods import DEFAULTS, Lane, Method, fill, make_settings
 from csrl_jax.runner.program import keep_compilations
-from csrl_jax.selection import UCB, Selector
+from csrl_jax.selection import Selector
 
 FORMAT_VERSION = 1
 _CHUNK = 256
@@ -107,7 +106,7 @@ class Agent:
         check_count("seed", seed, 0)
         if return_range is not None:
             check_range("return_range", return_range)
-        method = Method(None, True, learner or DoubleDQN(), selector or UCB(), elimination or Elimination())
+        method = fill(Method(None, True, learner, selector, elimination), DEFAULTS)
         settings = make_settings(method, seed, return_range)
         size, self._first_action = spaces.actions_of(actions)
         self._limits = Limits(settings.learner, observations, size)
@@ -120,7 +119,7 @@ class Agent:
         self._senses = Senses(problem, rules, size, observations, example_state)
         obs = self._senses.spec.obs
         seen = jax.eval_shape(problem.perceive, obs)
-        self._shapes = Shapes(seen, size, len(rules), lambda obs: rules.allowed(View(obs), size)[0])
+        self._shapes = Shapes(seen, size, len(rules), lambda obs: rules.at_observation(obs, size))
         self._shaped = None if shape_reward is None else jax.jit(problem.shaped)
         self._name, self._return_range, self._settings = name, return_range, jax.device_put(settings)
         self._identity = trees.describe(
@@ -179,7 +178,7 @@ class Agent:
         if self._progress.awaiting:
             raise InputError("`act` was called twice. First pass the last action's outcome to `observe`.")
         self._limits.check(episodes=self.episodes + self._progress.logged + 1, step=self._progress.length)
-        pending, given = self._pending, read_mask(mask, self._shapes.num_actions)
+        pending, given = self._pending, self._limits.read_mask(mask)
         if pending is not None:
             given &= pending.mask
         sight = self._sight(obs, state, info).under(given)
@@ -226,7 +225,7 @@ class Agent:
             raise InputError(f"The reward must be finite, before and after `shape_reward`, not {reward!r}.")
         ended = bool(as_array("terminated", terminated, (), bool))
         last = bool(as_array("truncated", truncated, (), bool)) or ended
-        given, view = read_mask(mask, self._shapes.num_actions), self._senses.view(obs, state, info)
+        given, view = self._limits.read_mask(mask), self._senses.view(obs, state, info)
         self._check_has_info(view)
         self._limits.check_states(view.obs)
         masks = self._senses.masks(view)
@@ -255,7 +254,7 @@ class Agent:
         if self._progress.awaiting:
             raise InputError("An action awaits its outcome. Pass that to `observe`, with `truncated=True`.")
         if self._pending is not None:
-            given = read_mask(mask, self._shapes.num_actions) & self._pending.mask
+            given = self._limits.read_mask(mask) & self._pending.mask
             self._check_last_mask(mask)
             arrival = self._pending.arrival
             self._conclude(
@@ -295,6 +294,7 @@ class Agent:
             raise InputError("A log can be added only between episodes. Finish this one, or `truncate` it.")
         check_count("updates", updates, 0)
         logged, shared, owner, examples = logs.read_log(self._senses, log, self._first_action)
+        self._limits.check_masks("mask" in log)
         episodes = self._progress.logged + int((logged.step == 0).sum())
         for step in (0, logged.step.max()):
             self._limits.check(episodes=self.episodes + episodes, step=step)
@@ -335,6 +335,11 @@ class Agent:
             raise InputError(f"There is no policy: {CAUSES[status]}.")
         name = self._rules.names[int(self._resting.bandit.best)] if restriction is None else restriction
         rules, example = self._rules.only(name), self._senses.spec
+        plans = self._resting.learners.reports.switches[self._rules.names.index(name)]
+        if self._settings.learner.train_every is None and not plans:
+            raise InputError(
+                f"{name!r} has no policy yet: a planner makes one when its first episode starts."
+            )
         if "info" in rules.reads:
             if not self._probes.kept:
                 raise InputError("A rule reads `info`, and the agent has seen none. First take a step.")

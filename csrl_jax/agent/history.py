@@ -24,7 +24,7 @@ def as_result(
         {"method_name": [lane.method], "seed": [lane.seed]},
         lane.restrictions.names,
         episodes=len(rows),
-        curves=lane.settings.learner.train_every is not None,
+        learners=[lane.settings.learner],
         evaluated=False,
     )
     collector.add(Outcome(lane, rows, status, best, None, None))

@@ -7,6 +7,7 @@ import numpy as np
 from gymnax.environments import spaces
 
 from csrl_jax.errors import InputError
+from csrl_jax.inputs import read_mask
 
 
 class Limits:
@@ -21,6 +22,7 @@ class Limits:
             observation_space=lambda _: space, action_space=lambda _: spaces.Discrete(num_actions)
         )
         self._params = SimpleNamespace(max_steps_in_episode=self._horizon, horizon=self._horizon)
+        self._num_actions = num_actions
         self.check(episodes=1, step=0)
 
     def check(self, *, episodes: int, step: int) -> None:
@@ -29,6 +31,18 @@ class Limits:
             raise InputError(f"learner.horizon is {self._horizon}, so an episode must end by then.")
         if step == 0 and hasattr(self._learner, "check_task"):
             self._learner.check_task(self._env, self._params, episodes)
+
+    def check_masks(self, given: bool) -> None:
+        """A planner over numbered states needs the masks of states that it is not visiting."""
+        if given and self._learner.train_every is None and getattr(self._learner, "capacity", None) is None:
+            raise InputError(
+                "This learner plans over all states, so a mask cannot be passed step by step. "
+                "Give restrictions(hard=...) a function of the observation."
+            )
+
+    def read_mask(self, mask: Any) -> np.ndarray:
+        self.check_masks(mask is not None)
+        return read_mask(mask, self._num_actions)
 
     def check_states(self, obs: Any) -> None:
         """`obs` is one observation or many."""

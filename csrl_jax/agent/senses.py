@@ -41,6 +41,10 @@ class _Noting(UserDict):
         self.read.add(key)
         return super().__getitem__(key)
 
+    def __contains__(self, key: Any) -> bool:
+        self.read.add(key)
+        return super().__contains__(key)
+
 
 def as_rows(column: Any) -> list[Any] | None:
     """A column that holds one Python object per row as a list; None for one that holds arrays."""
@@ -156,6 +160,8 @@ class Senses:
             raise InputError(f"`{prefix}info` must be a list of {size} dicts, one per row.")
         infos = [self._read_info(row) for row in infos]
         present = np.array([row is not None for row in infos])
+        if prefix and "info" in self.reads and not present.all():
+            raise InputError(f"A rule reads `info`, and row {np.argmin(present)} has no `{prefix}info`.")
         masks, finite = np.empty((size, len(self.rules) + 1, self.num_actions), bool), np.empty(size, bool)
         for where in (present, ~present):
             if where.any():

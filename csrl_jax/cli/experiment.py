@@ -65,7 +65,10 @@ def sweep_arguments(document: Mapping[str, Any], path: Path) -> dict[str, Any]:
     for part, default in _DEFAULTS.items():
         arguments[part] = _part(part, arguments.get(part) or default, given.get(part, {}), references)
     arguments["methods"] = _methods(given, arguments, references)
-    arguments["grid"] = {**(arguments.get("grid") or {}), **_grid(given.get("grid", {}), arguments)}
+    arguments["grid"] = {
+        **(arguments.get("grid") or {}),
+        **_grid(given.get("grid", {}), arguments, references),
+    }
     return arguments
 
 
@@ -164,7 +167,9 @@ def _methods(
     return methods
 
 
-def _grid(table: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, list[Any]]:
+def _grid(
+    table: Mapping[str, Any], arguments: Mapping[str, Any], references: References
+) -> dict[str, list[Any]]:
     grid = {}
     for method in arguments["methods"].values():
         hints = {
@@ -175,6 +180,7 @@ def _grid(table: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, l
         for key, options in grid_axes(table).items():
             check_choice("key in [grid]", key, hints)
             grid[key] = [
-                values.checked(f"Each value of grid.{key}", option, hints[key]) for option in options
+                values.argument(f"Each value of grid.{key}", option, hints[key], references)
+                for option in options
             ]
     return grid

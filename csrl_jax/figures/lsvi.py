@@ -9,8 +9,13 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from csrl_jax import files
+from csrl_jax.figures import flags
 from csrl_jax.results import statistics
+from csrl_jax.results.plots import save_figure
 from csrl_jax.results.result import Result
+from csrl_jax.tasks import lsvi
+from csrl_jax.tasks.task import Preset
 
 __all__ = ["VARIANTS", "Runs", "draw", "runs_of", "table"]
 
@@ -89,3 +94,26 @@ def draw(baseline: Mapping[str, Runs], variants: Mapping[str, Mapping[str, Runs]
     seeds = len(next(iter(baseline.values())).regret)
     figure.suptitle(f"LSVI-UCB under a switch budget ({preset} preset): means of {seeds} runs, 20-80% bands")
     return figure
+
+
+def main(
+    preset: flags.PresetFlag = Preset.QUICK,
+    seeds: flags.SeedsFlag = None,
+    out: flags.OutFlag = None,
+    only: flags.OnlyFlag = None,
+) -> None:
+    """Plot the regret of LSVI-UCB beside its variants, `batch` and `rare`, and against switches used.
+
+    The quick and paper presets both have the paper's size.
+    """
+    out, wanted = flags.directory(out, preset), flags.parts(only, VARIANTS)
+    parts = {
+        part: runs_of(lsvi.task(preset, part).run(out, seeds=seeds), lsvi.optimal_value())
+        for part in (lsvi.BASELINE, *wanted)
+    }
+    summary = table({name: runs for settings in parts.values() for name, runs in settings.items()})
+    with files.replacing(out / "lsvi.csv") as scratch:
+        summary.to_csv(scratch, float_format="%.4f")
+    save_figure(draw(parts.pop(lsvi.BASELINE), parts, preset), out / "lsvi.png")
+    print(summary.round({"regret": 3, "q20": 3, "q80": 3, "switches": 1}).to_string())
+    print(f"Wrote {out / 'lsvi.png'} and {out / 'lsvi.csv'}.")

@@ -53,29 +53,30 @@ class Reach(NamedTuple):
 
 
 def reach(curves: Mapping[str, np.ndarray], window: int) -> dict[str, Reach]:
-    """Episodes played before the first `window` whose mean reaches each share of the highest.
+    """The middle episode of the first `window` whose mean reaches each share of the highest.
 
     `curves` are `float[S, E]` per method. One highest value, over all methods and windows, serves
     them all. Seeds are resampled per method, and the highest is found anew in each resample.
     """
-    rng, means, starts, budgets = np.random.default_rng(0), {}, {}, {}
+    rng, means, middles, budgets = np.random.default_rng(0), {}, {}, {}
     for method, samples in curves.items():
         samples = statistics.complete(samples)
         seeds, budgets[method] = samples.shape
         if samples.size:
             width = min(window, budgets[method])
-            starts[method] = np.arange(0, budgets[method] - width + 1, max(1, budgets[method] // _POINTS))
+            starts = np.arange(0, budgets[method] - width + 1, max(1, budgets[method] // _POINTS))
             counts = np.vstack(
                 [np.ones(seeds), rng.multinomial(seeds, np.full(seeds, 1 / seeds), _RESAMPLES)]
             )
-            means[method] = counts / seeds @ statistics.smooth(samples, width)[:, starts[method] + width - 1]
+            means[method] = counts / seeds @ statistics.smooth(samples, width)[:, starts + width - 1]
+            middles[method] = starts + width // 2
     highest = np.max([mean.max(1) for mean in means.values()], axis=0)
     levels = highest[:, None] - (1 - np.array(SHARES)) * np.abs(highest[:, None])
     result = {}
     for method, mean in means.items():
         above = mean[:, None] >= levels[..., None]
         result[method] = Reach(
-            np.where(above.any(-1), starts[method][above.argmax(-1)], np.inf), budgets[method]
+            np.where(above.any(-1), middles[method][above.argmax(-1)], np.inf), budgets[method]
         )
     return result
 
@@ -126,6 +127,7 @@ def markdown(tasks: Mapping[str, Mapping[str, Reach]], notes: str) -> str:
                 cells = [speedup_cell(method, methods["csrl"], share) for share in (0, 1)]
                 first.append(row(task, name, cells, PAPER_SPEEDUPS))
     key = (
+        "A count is the middle of the first window to get there, so the least is half a window. "
         "Brackets are 95% bootstrap intervals over seeds. `+`: the method did not get there in its episodes. "
         "`<`: CSRL did not. `?` or `neither`: neither did."
     )

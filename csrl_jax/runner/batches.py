@@ -53,8 +53,9 @@ class Worker:
     def _open(self, program: Program, lane: Lane) -> tuple[State, list[np.ndarray]]:
         if self.directory and self.directory.has(lane):
             state, rows = self.directory.load(lane, program.state_spec)
-            self.report(lane, 0, rows, False)
-            return state, [rows]
+            if state.status == Status.HEALTHY:  # a failed run starts over, in case its cause was mended
+                self.report(lane, 0, rows, False)
+                return state, [rows]
         return program.start(lane.settings), []
 
     def _close(self, program: Program, lane: Lane, state: State, rows: np.ndarray) -> Outcome:
@@ -77,27 +78,35 @@ class Worker:
             played = np.atleast_1d(counts.sum(-1))
             return played, bool(((played < np.asarray(goals)) & (status == Status.HEALTHY)).any())
 
+        def save() -> None:
+            for i, lane in enumerate(lanes):
+                if self.directory:
+                    self.directory.save(lane, program.part(states, i), np.concatenate(logs[i]))
+
         played, unfinished = progress()
         rounds, saved_at = 16, time.monotonic()
-        while unfinished and not self.stop.is_set():
+        while unfinished:
             started, before = time.monotonic(), played
             states, log = program.advance(settings, states, goals, rounds)
             played, unfinished = progress()
-            now = time.monotonic()
+            now, log = time.monotonic(), np.asarray(log)
             rounds = int(
                 np.clip(rounds * CHUNK_SECONDS / max(now - started, 1e-3), 1, min(16 * rounds, 2**30))
             )
-            log = np.asarray(log)
             for i in range(len(lanes)):
                 logs[i].append(program.part(log, i)[: played[i] - before[i]].copy())
-            if self.directory and (
-                not unfinished or self.stop.is_set() or now - saved_at > CHECKPOINT_SECONDS
-            ):
+            try:
                 for i, lane in enumerate(lanes):
-                    self.directory.save(lane, program.part(states, i), np.concatenate(logs[i]))
+                    self.report(lane, int(before[i]), logs[i][-1], True)
+            except BaseException:  # from the user's callback
+                save()
+                raise
+            stopping = self.stop.is_set()
+            if stopping or not unfinished or now - saved_at > CHECKPOINT_SECONDS:
+                save()
                 saved_at = time.monotonic()
-            for i, lane in enumerate(lanes):
-                self.report(lane, int(before[i]), logs[i][-1], True)
+            if stopping:
+                break
         if unfinished:
             return []
         return [

@@ -36,7 +36,7 @@ class Collector:
         names: Sequence[str],
         *,
         episodes: int,
-        curves: bool,
+        learners: Sequence[Any],
         evaluated: bool,
     ):
         self._names, lane = list(names), tuple(axes)
@@ -45,6 +45,8 @@ class Collector:
             "episode": np.arange(1, episodes + 1),
             "restriction": self._names,
         }
+        planners = [learner.train_every is None for learner in learners]
+        curves = not all(planners)
         by_episode, by_rule = (*lane, "episode"), (*lane, "restriction")
         layout: dict[str, tuple[tuple[str, ...], Any] | None] = {
             "episode_return": (by_episode, np.float32("nan")),
@@ -53,7 +55,7 @@ class Collector:
             "delta": (by_episode, np.float32("nan")),
             "length": (by_episode, np.int32(0)),
             "chosen": (by_episode, np.int16(-1)),
-            "switches": None if curves else (by_episode, np.int32(0)),
+            "switches": (by_episode, np.int32(0)) if any(planners) else None,
             "loss": ((*by_episode, "restriction"), np.float32("nan")) if curves else None,
             "q": ((*by_episode, "restriction"), np.float32("nan")) if curves else None,
             "evaluation": (by_rule, np.float32("nan")) if evaluated else None,

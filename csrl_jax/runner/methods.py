@@ -12,12 +12,14 @@ import numpy as np
 
 from csrl_jax.elimination import Elimination
 from csrl_jax.errors import InputError, check_choice, check_count
+from csrl_jax.learners.dqn import DoubleDQN
 from csrl_jax.learners.protocol import Learner
 from csrl_jax.restriction_sets import UNRESTRICTED, Restrictions
-from csrl_jax.selection import Selector
+from csrl_jax.selection import UCB, Selector
 from csrl_jax.team import Settings
 
-_PARTS = ("learner", "selector", "elimination")
+_EXAMPLES = {"learner": "DoubleDQN", "selector": "UCB", "elimination": "Elimination"}
+_PARTS = tuple(_EXAMPLES)
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Method:
     episodes: int | None = None
 
 
+DEFAULTS = Method(learner=DoubleDQN(), selector=UCB(), elimination=Elimination())
 BUILT_IN = {
     "csrl": Method(),
     "ssbas": Method(eliminate=False),
@@ -64,6 +67,20 @@ class Lane(NamedTuple):
         )
 
 
+def fill(method: Method, defaults: Method) -> Method:
+    """`method`, with what it leaves as None taken from `defaults`."""
+    for name in _PARTS:
+        part = getattr(method, name)
+        if part is not None and (isinstance(part, type) or not hasattr(part, "check")):
+            advice = " For no elimination, use the method 'ssbas'." if name == "elimination" else ""
+            raise InputError(
+                f"`{name}` must be an instance, such as {_EXAMPLES[name]}(), not {part!r}.{advice}"
+            )
+    only = (method.only,) if isinstance(method.only, str) else method.only
+    given: dict[str, Any] = vars(method) | {"only": only}
+    return dataclasses.replace(defaults, **{key: value for key, value in given.items() if value is not None})
+
+
 def resolve(methods: Iterable[str] | Mapping[str, Method], defaults: Method) -> dict[str, Method]:
     """Methods by name, with nothing left to the sweep."""
     if not isinstance(methods, Mapping):
@@ -77,11 +94,7 @@ def resolve(methods: Iterable[str] | Mapping[str, Method], defaults: Method) -> 
     for name, method in methods.items():
         if not isinstance(name, str) or not isinstance(method, Method):
             raise InputError(f"`methods` must map names to csrl_jax.Method, not {name!r} to {method!r}.")
-        only = (method.only,) if isinstance(method.only, str) else method.only
-        given: dict[str, Any] = {
-            key: value for key, value in (vars(method) | {"only": only}).items() if value is not None
-        }
-        resolved[name] = dataclasses.replace(defaults, **given)
+        resolved[name] = fill(method, defaults)
         check_count("episodes", resolved[name].episodes)
     return resolved
 
@@ -125,9 +138,7 @@ def grid_axes(grid: Mapping[str, Any] | None) -> dict[str, list[Any]]:
 def make_settings(method: Method, seed: int, return_range: tuple[float, float] | None) -> Settings:
     """Check a resolved method, and give its settings as float32, so that 1 and 1.0 share a program."""
     parts: Any = [getattr(method, part) for part in _PARTS]
-    for name, part in zip(_PARTS, parts, strict=True):
-        if isinstance(part, type) or not hasattr(part, "check"):
-            raise InputError(f"`{name}` must be an instance, such as DoubleDQN() or UCB(), not {part!r}.")
+    for part in parts:
         part.check()
     if not method.eliminate:
         parts[-1] = parts[-1].replace(threshold=-math.inf)

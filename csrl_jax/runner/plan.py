@@ -17,7 +17,7 @@ import psutil
 
 from csrl_jax import trees
 from csrl_jax.errors import InputError
-from csrl_jax.loop import Record
+from csrl_jax.loop import LOG_SIZE, Record
 from csrl_jax.problem import Problem
 from csrl_jax.runner.methods import Lane
 from csrl_jax.runner.program import Program
@@ -38,18 +38,26 @@ def gibibytes(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB"
 
 
+def _host_bytes() -> int:
+    """Free memory, within a container's limit if there is one."""
+    free, limit = psutil.virtual_memory().available, Path("/sys/fs/cgroup/memory.max")
+    if limit.is_file() and (text := limit.read_text().strip()).isdigit():
+        return min(free, int(text) - psutil.Process().memory_info().rss)
+    return free
+
+
 def _device_bytes(kept: int) -> int:
     """The memory that each device can give to batches, when the host keeps `kept` bytes of results."""
     stats = jax.local_devices()[0].memory_stats()
     if not stats:
-        return psutil.virtual_memory().available - kept
+        return _host_bytes() - kept
     return stats["bytes_limit"] - stats["bytes_in_use"]
 
 
 def results_bytes(lanes: int, episodes: int, curves: int) -> int:
     """Check that a sweep's results fit in memory. `curves` is the number of per-learner columns."""
     size = lanes * (episodes * 4 * (len(Record._fields) + curves) + 2**12)
-    if size > (available := psutil.virtual_memory().available):
+    if size > (available := _host_bytes()):
         raise InputError(
             f"The results of {lanes:,} runs of {episodes:,} episodes need {gibibytes(size)} of memory, "
             f"and {gibibytes(available)} is free. {_ADVICE}"
@@ -80,18 +88,17 @@ class Plan:
 
     def estimate_seconds(self, probe_seconds: float = 3.0) -> float:
         """Extrapolate from the pace that each program reaches in a few seconds."""
-        pace = {}
+        pace: dict[Program, float] = {}
         for program, lanes in dict(self.batches).items():
             settings = program.join([lane.settings for lane in lanes])
             states = program.join([program.start(lane.settings) for lane in lanes])
-            elapsed, played = 0.0, 0
-            while elapsed < probe_seconds and played < lanes[0].episodes:
-                more, started = played + 1, time.monotonic()
+            played, deadline = 0, time.monotonic() + probe_seconds
+            while program not in pace or (time.monotonic() < deadline and played < lanes[0].episodes):
+                more, started = min(played + 1, LOG_SIZE), time.monotonic()
                 played += more
                 goals = program.join([np.int32(played)])
                 states = jax.block_until_ready(program.advance(settings, states, goals, 2**30)[0])
-                elapsed = time.monotonic() - started
-                pace[program] = elapsed / more
+                pace[program] = (time.monotonic() - started) / more
         return sum(pace[program] * lanes[0].episodes for program, lanes in self.batches) / len(self.devices)
 
 

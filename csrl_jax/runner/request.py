@@ -8,13 +8,12 @@ from typing import Any
 from csrl_jax import scaling, trees
 from csrl_jax.elimination import Elimination
 from csrl_jax.errors import InputError, check_count, check_range
-from csrl_jax.learners.dqn import DoubleDQN
 from csrl_jax.learners.protocol import Learner
 from csrl_jax.problem import Problem
 from csrl_jax.restriction_sets import Restrictions, restrictions
-from csrl_jax.runner.methods import Lane, Method, grid_axes, make_lanes, resolve, seed_numbers
+from csrl_jax.runner.methods import DEFAULTS, Lane, Method, fill, grid_axes, make_lanes, resolve, seed_numbers
 from csrl_jax.runner.plan import results_bytes
-from csrl_jax.selection import UCB, Selector
+from csrl_jax.selection import Selector
 
 
 @dataclass(frozen=True)
@@ -48,15 +47,24 @@ class Request:
                     "name": getattr(env, "name", env),
                     "version": getattr(env, "version", 0),
                     "params": params,
+                    "layers": _layers(env),
                 },
                 "restrictions": self.rules.names,
                 "declared_order": self.rules.order and sorted(self.rules.order),
                 "return_range": self.return_range,
+                "policy_value": self.problem.policy_value is not None,
                 "method_names": list(self.methods),
                 "methods": {name: replace(method, episodes=None) for name, method in self.methods.items()},
                 "grid": list(self.grid.items()),
             }
         )
+
+
+def _layers(env: Any) -> dict[str, Any]:
+    """An environment's class and plain attributes, and those of the one that it wraps."""
+    plain = {k: v for k, v in vars(env).items() if isinstance(v, str | int | float) and not k.startswith("_")}
+    inner = vars(env).get("_env")
+    return {"type": type(env).__name__, **plain, "wraps": None if inner is None else _layers(inner)}
 
 
 def check_request(
@@ -94,9 +102,7 @@ def check_request(
     if return_range is not None:
         check_range("return_range", return_range)
     params = env.default_params if env_params is None else env_params
-    defaults = Method(
-        None, True, learner or DoubleDQN(), selector or UCB(), elimination or Elimination(), episodes
-    )
+    defaults = fill(Method(None, True, learner, selector, elimination, episodes), DEFAULTS)
     request = Request(
         problem=Problem(env, params, scaling.as_function(scale_observation), shape_reward, policy_value),
         rules=rules,

@@ -29,7 +29,7 @@ from csrl_jax.runner.methods import Method
 from csrl_jax.runner.monitor import Monitor, Update
 from csrl_jax.runner.plan import Plan, gibibytes, make_plan
 from csrl_jax.runner.program import keep_compilations
-from csrl_jax.runner.request import check_request
+from csrl_jax.runner.request import Request, check_request
 from csrl_jax.runner.run import Run
 from csrl_jax.selection import Selector
 
@@ -121,7 +121,7 @@ def sweep(
     with directory.locked() if directory else contextlib.nullcontext():
         if directory:
             directory.claim(identity, problem, rules, samples)
-            _check_keeps_seeds(directory.path, request.seeds)
+            _check_keeps_results(directory.path, request, evaluate)
             plan.check_disk(directory.path)
         monitor = Monitor(lanes, name, progress, callback)
         if estimate:
@@ -132,7 +132,7 @@ def sweep(
             {"method_name": list(request.methods), **request.grid, "seed": request.seeds},
             rules.names,
             episodes=max(request.episodes.values()),
-            curves=any(lane.settings.learner.train_every is not None for lane in lanes),
+            learners=[method.learner for method in request.methods.values()],
             evaluated=evaluate > 0,
         )
         outcomes = []
@@ -175,12 +175,23 @@ def software() -> dict[str, Any]:
     return {"versions": versions, "backend": jax.default_backend()}
 
 
-def _check_keeps_seeds(path: Path, seeds: Sequence[int]) -> None:
-    if (path / FILE_NAME).exists() and (lost := set(load(path).config["seeds"]) - set(seeds)):
+def _check_keeps_results(path: Path, request: Request, evaluate: int) -> None:
+    """Refuse a sweep whose results would replace stored ones that hold more."""
+    if not (path / FILE_NAME).exists():
+        return
+    stored, advice = load(path).config, "Nothing was changed. Ask for as much, or choose another directory."
+    if lost := set(stored["seeds"]) - set(request.seeds):
         raise InputError(
-            f"{path} holds results for seeds {sorted(lost)}, which this run leaves out. "
-            "Nothing was changed. Include them, or choose another directory."
+            f"{path} holds results for seeds {sorted(lost)}, which this run leaves out. {advice}"
         )
+    for method, episodes in stored["episodes"].items():
+        if episodes > request.episodes[method]:
+            raise InputError(
+                f"{path} holds {episodes} episodes of {method!r}. "
+                f"A run can be extended but not shortened. {advice}"
+            )
+    if stored["evaluate"] and not evaluate:
+        raise InputError(f"{path} holds results with evaluate={stored['evaluate']}. {advice}")
 
 
 def _execute(plan: Plan, worker: Worker) -> Generator[Outcome, None, None]:

@@ -1,5 +1,7 @@
 """The experiment of Wang, Zhou and Gu (2021): LSVI-UCB and its two variants on a hard linear MDP."""
 
+from dataclasses import replace
+
 from csrl_jax.errors import check_choice
 from csrl_jax.learners.lsvi import LSVI
 from csrl_jax.runner.methods import Method
@@ -40,14 +42,16 @@ def task(preset: Preset | str = Preset.QUICK, part: str | None = None) -> Task:
     if part is not None:
         check_choice("part", part, parts)
         parts = {part: parts[part]}
+    learner = LSVI(horizon, params.features, states=2, beta=BETA)
     methods = {
-        name: Method(learner=LSVI(horizon, params.features, states=2, switching=rule, beta=BETA))
+        name: Method(learner=replace(learner, switching=rule))
         for rules in parts.values()
         for name, rule in rules.items()
     }
     arguments = {
         "env": env,
         "env_params": params,
+        "learner": learner,
         "methods": methods,
         "return_range": (0, horizon),
         "policy_value": params.policy_value,

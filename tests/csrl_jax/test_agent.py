@@ -433,6 +433,10 @@ def test_a_planner_learns_a_policy_for_each_step_and_knows_its_limits(tmp_path):
     with pytest.raises(InputError, match="expects 3 states"):
         csrl.Agent(spaces.Discrete(2), 2, learner=UCRL(num_states=3))
     agent = csrl.Agent(spaces.Discrete(2), 2, learner=UCRL(2, horizon=2, reward_width=0.1, move_width=0.1))
+    with pytest.raises(InputError, match="plans over all states"):
+        agent.act(0, mask=[1, 0])
+    with pytest.raises(InputError, match="no policy yet"):
+        agent.policy()
     for _ in range(60):  # action 1 forgoes 0.3 to reach state 1, which pays 1
         obs = 0
         for step in range(2):

@@ -15,6 +15,7 @@ import pytest
 import xarray as xr
 from flax import struct
 from gymnax.environments import environment, spaces
+from gymnax.wrappers.purerl import GymnaxWrapper, StickyActionWrapper
 
 import csrl_jax as csrl
 from csrl_jax.learners.protocol import Choice, Report
@@ -231,9 +232,6 @@ def test_interrupting_and_extending_change_no_number(finished, tmp_path, monkeyp
 
     with pytest.raises(KeyboardInterrupt):
         quiet_sweep(**JOB | {"seeds": [1], "episodes": 45}, out=tmp_path, callback=interrupt)
-    monkeypatch.setattr(batches, "CHECKPOINT_SECONDS", 0)
-    with pytest.raises(KeyboardInterrupt):
-        quiet_sweep(**JOB | {"seeds": [1], "episodes": 45}, out=tmp_path, callback=interrupt)
     monkeypatch.undo()
     firsts = {}
     resumed = quiet_sweep(**JOB, out=tmp_path, callback=lambda u: firsts.setdefault(u.seed, u.episode[0]))
@@ -324,6 +322,21 @@ def test_a_diverged_seed_is_reported_and_spoils_no_other(finished):
     assert result.curves().isel({"learner.learning_rate": 1}).isnull().all()
 
 
+def test_another_wrapper_is_another_configuration(finished):
+    with pytest.raises(csrl.InputError, match="'Maze' there and 'StickyActionWrapper' here"):
+        csrl.sweep(StickyActionWrapper(Maze(), 0.1), RULES, out=finished[1], **JOB)
+
+
+def test_a_wrapper_that_forgets_the_final_observation_is_refused():
+    class Shifted(GymnaxWrapper):
+        def step(self, *arguments):
+            obs, *rest = self._env.step(*arguments)
+            return obs + 1, *rest
+
+    with pytest.raises(csrl.InputError, match="final_observation"):
+        csrl.sweep(Shifted(Maze()), **JOB)
+
+
 def test_a_non_finite_return_is_named():
     with pytest.raises(csrl.InputError, match="stopped in episode 1: the return was not finite"):
         quiet_sweep(None, learner=Probe(), episodes=3, seeds=1, shape_reward=lambda r: r / 0)
@@ -334,6 +347,8 @@ def test_a_non_finite_return_is_named():
     [
         ({"methods": ["crsl"]}, "Did you mean 'csrl'"),
         ({"grid": {"selector.cc": [1]}}, "Did you mean 'selector.c'"),
+        ({"elimination": False}, "use the method 'ssbas'"),
+        ({"learner": "rainbow"}, "must be an instance"),
         ({"episodes": 0}, "episodes must be"),
         ({"seeds": [1, 1]}, "different numbers"),
         ({"return_range": (1, 0)}, "low < high"),

@@ -51,6 +51,10 @@ def test_a_declared_order_is_closed_and_survives_taking_a_subset():
     ("build", "message"),
     [
         (lambda: csrl.restrictions(U=constant(T)), "used twice"),
+        (
+            lambda: csrl.restrictions(a=csrl.from_info(abs, at_reset=abs)).at_observation(0, 3),
+            "also read info",
+        ),
         (lambda: csrl.restrictions(a=3), "must be a function"),
         (lambda: csrl.restrictions(lean=constant(T), order=[("U", "leen")]), "Did you mean 'lean'"),
         (lambda: csrl.restrictions(a=abs, b=abs, order=[("a", "b"), ("b", "a")]), "cycle"),

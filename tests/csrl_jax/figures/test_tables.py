@@ -29,7 +29,7 @@ def test_one_highest_value_serves_all_methods():
 def test_a_lucky_first_episode_does_not_count_as_reached():
     curve = ramp(100, 10)
     curve[:, 0] = 10
-    assert tables.reach({"csrl": curve}, window=10)["csrl"].episodes[0, 0] == 86
+    assert tables.reach({"csrl": curve}, window=10)["csrl"].episodes[0, 0] == 91
 
 
 def test_intervals_span_the_seeds_and_failed_seeds_are_left_out():
