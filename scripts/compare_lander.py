@@ -80,9 +80,9 @@ POLICIES: dict[str, Policy] = {
 
 
 def trained() -> Policy:
-    """Train unrestricted Rainbow in our lander, as Figure 2 does with seed 0."""
-    task = lander_task.task()
-    run = task.run(None, methods={"trained": task.arguments["methods"]["unconstrained"]}, seeds=1)
+    """Train unrestricted Rainbow in our lander, with Figure 2's settings and seeds. Gives seed 0's policy."""
+    run = lander_task.task().run(None, methods=["unconstrained"], episodes=1000, evaluate=100)
+    print(run.summary())
     decide = jax.jit(jax.vmap(run.policy().decide))
     return lambda obs: np.asarray(decide(obs)[0])
 
