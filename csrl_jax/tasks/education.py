@@ -63,16 +63,17 @@ def task(preset: Preset | str = Preset.QUICK) -> Task:
         Preset.QUICK: (_QUICK, _TUNED, 5, 1500, 50),
         Preset.PAPER: (_PAPER, methods.with_fast_epsilon(_PAPER), 20, 30_000, 100),
     }[preset]
-    # Eq. 3's signed sum is mostly negative here, so it passes all three thresholds alike.
+    # Eq. 3's signed sum is mostly negative here, so even the lowest threshold would not stop elimination.
     thresholds = {
         name: Method(elimination=Elimination(value, measure="per_step")) for name, value in THRESHOLDS.items()
     }
+    tightest = None if preset == Preset.SMOKE else "c100"
     arguments = {
         "env": env,
         "env_params": params,
         "rules": rules(),
         "learner": learner,
-        "methods": methods.compared(tuned=tuned, oracle=ORACLE, tightest="c100") | thresholds,
+        "methods": methods.compared(tuned=tuned, oracle=ORACLE, tightest=tightest) | thresholds,
         "return_range": (0, 50),
         "episodes": episodes,
         "seeds": seeds,

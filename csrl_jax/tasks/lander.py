@@ -60,12 +60,13 @@ def task(preset: Preset | str = Preset.QUICK) -> Task:
         Preset.QUICK: (_QUICK, 5, 600, 50),
         Preset.PAPER: (_PAPER, 40, 4000, 100),
     }[preset]
+    oracle = None if preset == Preset.SMOKE else ORACLE  # it would be one more program to compile
     arguments = {
         "env": env,
         "env_params": params,
         "rules": rules(),
         "learner": learner,
-        "methods": methods.compared(oracle=ORACLE) | methods.bonus_sweep(),
+        "methods": methods.compared(oracle=oracle) | methods.bonus_sweep(),
         "return_range": (-300, 300),
         "episodes": episodes,
         "seeds": seeds,

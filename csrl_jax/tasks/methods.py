@@ -12,12 +12,14 @@ BONUSES = (1, 0.05, 3)
 THRESHOLDS = (0.00125, 0.05, 0.25)
 
 
-def compared(*, oracle: str, tuned: Learner | None = None, tightest: str | None = None) -> dict[str, Method]:
+def compared(
+    *, oracle: str | None, tuned: Learner | None = None, tightest: str | None = None
+) -> dict[str, Method]:
     """CSRL and its baselines. `tuned` is the best unconstrained learner on tuning seeds, if it differs."""
     return {
         **BUILT_IN,
         **({"unconstrained-tuned": Method(only=(UNRESTRICTED,), learner=tuned)} if tuned else {}),
-        "oracle": Method(only=(oracle,)),
+        **({"oracle": Method(only=(oracle,))} if oracle else {}),
         **({"overconstrained": Method(only=(tightest,))} if tightest else {}),
     }
 

@@ -31,7 +31,7 @@ def long_education(preset: Preset) -> Task:
     task = education.task(preset)
     names = ("csrl", "unconstrained", "unconstrained-tuned", "overconstrained")
     changes = {
-        "methods": {name: task.arguments["methods"][name] for name in names},
+        "methods": {name: method for name, method in task.arguments["methods"].items() if name in names},
         "episodes": 4 * task.arguments["episodes"],
     }
     return replace(
