@@ -26,16 +26,28 @@ _PEERS = {"education": "torch", "hiv": "torch", "lander": "Box2D"}
 
 
 def measure(workload: str) -> dict[str, float]:
-    """Run one workload, in a process that has not started JAX yet."""
+    """Run one workload in this process."""
     from scripts.benchmarks import training
 
     if workload in _DEEP_TASKS:
         return training.beside_pytorch(_DEEP_TASKS[workload](Preset.QUICK))
-    if hasattr(os, "sched_setaffinity"):  # the others compare one core with one core
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     if workload == "replay":
         return training.against_replay_size()
     return importlib.import_module(f"scripts.benchmarks.{workload}").measure()
+
+
+def measure_apart(workload: str) -> dict[str, float]:
+    """Run a workload in a new process, which inherits all cores for a deep task, and else one."""
+    pinned = workload not in _DEEP_TASKS and hasattr(os, "sched_setaffinity")
+    cores = os.sched_getaffinity(0) if pinned else set()
+    try:
+        if pinned:
+            os.sched_setaffinity(0, {min(cores)})
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(measure, workload).result()
+    finally:
+        if pinned:
+            os.sched_setaffinity(0, cores)
 
 
 def main(
@@ -51,8 +63,7 @@ def main(
         if workload in _PEERS and importlib.util.find_spec(_PEERS[workload]) is None:
             raise InputError(f"The {workload} workload needs {_PEERS[workload]}: pip install '.[benchmark]'")
     for workload in workloads:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            figures[workload] = process.submit(measure, workload).result()
+        figures[workload] = measure_apart(workload)
         for name, value in figures[workload].items():
             print(f"{workload:<12} {name:<44} {value:>14,.1f}", flush=True)
         if json_file:
