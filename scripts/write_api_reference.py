@@ -42,7 +42,7 @@ def _entry(name: str, thing: Any) -> Iterator[str]:
     handed_over = thing in (Run, Policy, Update, csrl_jax.Result)
     yield f"## {name}"
     if not handed_over and not (inspect.isclass(thing) and issubclass(thing, Exception)):
-        yield f"```python\n{name}{_signature(thing)}\n```"
+        yield f"```text\n{name}{_signature(thing)}\n```"
     yield _text(thing)
     if handed_over or thing is csrl_jax.Agent:
         for member, value in vars(thing).items():

@@ -22,4 +22,4 @@ def test_ci_runs_the_readmes_test_command():
     (command,) = [
         line for line in (ROOT / "README.md").read_text().splitlines() if ".venv/bin/pytest" in line
     ]
-    assert command in (ROOT / ".ci" / "run").read_text()
+    assert command.strip() in (ROOT / ".ci" / "run").read_text()

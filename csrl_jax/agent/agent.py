@@ -133,6 +133,7 @@ class Agent:
                 "restrictions": rules.names,
                 "declared_order": rules.order and sorted(rules.order),
                 "return_range": return_range,
+                "policy_value": False,
                 "methods": {"csrl": method},
                 "seeds": [seed],
             }
