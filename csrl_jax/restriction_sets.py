@@ -156,3 +156,14 @@ def restrictions(
         order=None if order is None else _close(names, order),
         hard=None if hard is None else as_rule(hard),
     )
+
+
+def as_restrictions(rules: object) -> Restrictions:
+    """A user's `rules` argument, checked. None means only `U`."""
+    if rules is None:
+        return restrictions()
+    if not isinstance(rules, Restrictions):
+        raise InputError(
+            f"`rules` must come from csrl_jax.restrictions(...), not be a {type(rules).__name__}."
+        )
+    return rules

@@ -28,7 +28,7 @@ from csrl_jax.learners.protocol import Learner
 from csrl_jax.loop import Status
 from csrl_jax.policy import Policy
 from csrl_jax.problem import Problem
-from csrl_jax.restriction_sets import Restrictions, restrictions
+from csrl_jax.restriction_sets import Restrictions, as_restrictions
 from csrl_jax.results.result import Result
 from csrl_jax.rules import Rule, View
 from csrl_jax.runner.collect import CAUSES
@@ -98,11 +98,7 @@ class Agent:
         example_state: Any = None,
         name: str = "Agent",
     ):
-        rules = restrictions() if rules is None else rules
-        if not isinstance(rules, Restrictions):
-            raise InputError(
-                f"`rules` must come from csrl_jax.restrictions(...), not be a {type(rules).__name__}."
-            )
+        rules = as_restrictions(rules)
         check_count("seed", seed, 0)
         if return_range is not None:
             check_range("return_range", return_range)

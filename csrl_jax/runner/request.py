@@ -10,7 +10,7 @@ from csrl_jax.elimination import Elimination
 from csrl_jax.errors import InputError, check_count, check_range
 from csrl_jax.learners.protocol import Learner
 from csrl_jax.problem import Problem
-from csrl_jax.restriction_sets import Restrictions, restrictions
+from csrl_jax.restriction_sets import Restrictions, as_restrictions
 from csrl_jax.runner.methods import DEFAULTS, Lane, Method, fill, grid_axes, make_lanes, resolve, seed_numbers
 from csrl_jax.runner.plan import results_bytes
 from csrl_jax.selection import Selector
@@ -91,11 +91,7 @@ def check_request(
         raise InputError(
             f"`env` must be a gymnax environment, not {type(env).__name__}. For others, use Agent."
         )
-    rules = restrictions() if rules is None else rules
-    if not isinstance(rules, Restrictions):
-        raise InputError(
-            f"`rules` must come from csrl_jax.restrictions(...), not be a {type(rules).__name__}."
-        )
+    rules = as_restrictions(rules)
     check_count("evaluate", evaluate, 0)
     if batch is not None:
         check_count("batch", batch)
