@@ -125,19 +125,22 @@ class Linkage(NamedTuple):
         row: Row,
         *,
         target: Scalar,
+        softness: Scalar = 0,
         bounds: tuple[Scalar, Scalar],
         impulse: Scalar,
         torque: Scalar,
     ) -> tuple[Motion, Scalar, Scalar]:
         """Solve one contact row together with its leg's joint. Return the motion and both total impulses.
 
+        Like the joint, the row falls short of `target` by `softness` times its impulse.
+
         A leg is 70 times lighter than the hull, so solving the two in turn takes hundreds of sweeps. The pair
         is a convex problem in two bounded unknowns, which three clamps solve exactly: the contact with the
         joint unbounded, the joint given that contact, and the contact given that joint.
         """
-        row_error = row.impulse.dot(motion) - target
+        row_error = row.impulse.dot(motion) - target + softness * impulse
         joint_error = opening(motion.angular, leg) - joint.target + joint.softness * torque
-        row_give = row.impulse.dot(row.response)
+        row_give = row.impulse.dot(row.response) + softness
         joint_give = opening(self.joint_response(leg), leg) + joint.softness
         coupling = opening(row.response.angular, leg)
         # Reciprocals do not wait for `motion`, which keeps slow divisions off the solver's critical path.

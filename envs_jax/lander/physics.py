@@ -22,6 +22,9 @@ _UNBOUNDED = 1e6
 # unit impulse (18 in flight, 0.5 on the ground), the ratio is w / (exp(180 w leg_inertia) - 1).
 _SOFTNESS_IN_FLIGHT = 0.06
 _SOFTNESS_ON_GROUND = 2.85
+# Friction falls short in the same way, so a standing craft sways when nudged, and stays awake.
+# Here w is 2 / total_mass, and in place of the leg's inertia stands its mass as felt at the foot, 0.017.
+_SOFTNESS_OF_GRIP = 0.16
 
 # Box2D takes 0.2 of a contact's overlap out of the leg alone, and the pivot then undoes about a third of it.
 _EASING = 0.14
@@ -176,13 +179,24 @@ def _solve_velocity(linkage: Linkage, velocity: Motion, craft: Craft) -> tuple[M
     def relax_contact(slot: Scalar, now: _Solution) -> _Solution:
         leg, (normal, tangent) = slot // 2, rows(slot)
         joint, torque = select(leg == 0, *zip(joints, now.torques, strict=True))
-        relax = functools.partial(linkage.relax, leg=leg, joint=joint, target=0)
+        relax = functools.partial(linkage.relax, leg=leg, joint=joint)
         velocity, support, torque = relax(
-            now.velocity, row=normal, bounds=(0, _UNBOUNDED), impulse=now.support[slot], torque=torque
+            now.velocity,
+            row=normal,
+            target=0,
+            bounds=(0, _UNBOUNDED),
+            impulse=now.support[slot],
+            torque=torque,
         )
         grip = world.FRICTION * support
         velocity, friction, torque = relax(
-            velocity, row=tangent, bounds=(-grip, grip), impulse=now.friction[slot], torque=torque
+            velocity,
+            row=tangent,
+            target=_SOFTNESS_OF_GRIP * contacts.friction[slot],
+            softness=_SOFTNESS_OF_GRIP,
+            bounds=(-grip, grip),
+            impulse=now.friction[slot],
+            torque=torque,
         )
         return _Solution(
             velocity,

@@ -101,19 +101,35 @@ def test_free_flight_matches_from_a_copied_state():
     assert flying.sum() > N / 4
 
 
-def test_a_foot_that_slides_across_a_vertex_reads_as_airborne():
+def over_the_pad(places, speed):
+    """Set the crafts level, just above the pad, moving right. Return Box2D's, ours and the noise to come."""
     envs, _ = box2d_envs()
     _, state, noise = our_start()
-    for env, x in zip(envs, np.linspace(-1.6, 0.4, N), strict=True):
+    for env, x in zip(envs, places, strict=True):
         for _ in range(30):
             env.step(0)
-        # Set the craft level, just above the pad, moving right.
         origin, tilt = env.lander.position.copy(), env.lander.angle
         for body in (env.lander, *env.legs):
             offset = Vec(*(body.position - origin)).unrotate(Vec(np.cos(tilt), np.sin(tilt)))
             body.transform = (world.WIDTH / 2 + x + offset.x, 3.95 + offset.y), body.angle - tilt
-            body.linearVelocity, body.angularVelocity = (1.2, 0), 0
-    state = copy_state(envs, state)
+            body.linearVelocity, body.angularVelocity = (speed, 0), 0
+    return envs, copy_state(envs, state), noise[30:]
+
+
+def test_a_standing_craft_sways_when_nudged_and_stays_awake():
+    envs, state, noise = over_the_pad(np.linspace(-0.3, 0.3, N), speed=0)
+    speeds, asleep = [], []
+    for action, dispersion in zip([0] * 30 + [3, 0] * 25, noise, strict=False):
+        state, *sides = step_both(envs, state, np.full(N, action), dispersion)
+        speeds.append([abs(obs[:, 2]) for obs, _, _ in sides])
+        asleep.append([terminated for _, _, terminated in sides])
+    ours, theirs = np.mean(speeds[-30:], axis=(0, 2))
+    assert ours == pytest.approx(theirs, rel=0.2)
+    assert np.all(np.any(asleep[-30:], axis=0).mean(axis=1) < 0.1)
+
+
+def test_a_foot_that_slides_across_a_vertex_reads_as_airborne():
+    envs, state, noise = over_the_pad(np.linspace(-1.6, 0.4, N), speed=1.2)
     for dispersion in noise[:55]:
         state, ours, theirs = step_both(envs, state, np.zeros(N, int), dispersion)
     assert 0.1 < np.mean(theirs[0][:, 6:] == 0) < 0.9
