@@ -1,53 +1,32 @@
 """Measure our speed beside its peers. BENCHMARKS.md has the method and the latest figures."""
 
-import importlib.util
 import json
-import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 from csrl_jax import files
 from csrl_jax.commands import run_script
 from csrl_jax.errors import InputError
 from csrl_jax.figures import flags
-from csrl_jax.tasks import education, hiv
-from csrl_jax.tasks.task import Preset
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-_DEEP_TASKS = {"education": education.task, "hiv": hiv.task}
-WORKLOADS = (*_DEEP_TASKS, "replay", "lander", "recommender", "lsvi")
-_PEERS = {"education": "torch", "hiv": "torch", "lander": "Box2D"}
+from scripts.benchmarks.figures import Figures
+from scripts.benchmarks.workloads import WORKLOADS
 
 
-def measure(workload: str) -> dict[str, float]:
-    """Run one workload in this process."""
-    from scripts.benchmarks import training
-
-    if workload in _DEEP_TASKS:
-        return training.beside_pytorch(_DEEP_TASKS[workload](Preset.QUICK))
-    if workload == "replay":
-        return training.against_replay_size()
-    return importlib.import_module(f"scripts.benchmarks.{workload}").measure()
-
-
-def measure_apart(workload: str) -> dict[str, float]:
-    """Run a workload in a new process, which inherits all cores for a deep task, and else one."""
-    pinned = workload not in _DEEP_TASKS and hasattr(os, "sched_setaffinity")
-    cores = os.sched_getaffinity(0) if pinned else set()
+def _write(path: Path | None, results: dict[str, Figures]) -> None:
+    if path is None:
+        return
     try:
-        if pinned:
-            os.sched_setaffinity(0, {min(cores)})
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            return process.submit(measure, workload).result()
-    finally:
-        if pinned:
-            os.sched_setaffinity(0, cores)
+        with files.replacing(path) as scratch:
+            scratch.write_text(json.dumps(results, indent=2))
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def main(
@@ -56,19 +35,26 @@ def main(
         Path | None, typer.Option("--json", metavar="FILE", help="Also write the figures here.")
     ] = None,
 ) -> None:
-    """The workloads are education, hiv, replay, lander, recommender and lsvi. Use an idle machine."""
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the NumPy baselines run on one core
-    workloads, figures = flags.parts(only, WORKLOADS), {}
-    for workload in workloads:
-        if workload in _PEERS and importlib.util.find_spec(_PEERS[workload]) is None:
-            raise InputError(f"The {workload} workload needs {_PEERS[workload]}: pip install '.[benchmark]'")
-    for workload in workloads:
-        figures[workload] = measure_apart(workload)
-        for name, value in figures[workload].items():
-            print(f"{workload:<12} {name:<44} {value:>14,.1f}", flush=True)
-        if json_file:
-            with files.replacing(json_file) as scratch:
-                scratch.write_text(json.dumps(figures, indent=2))
+    """Run the benchmark on the CPU. Use an idle machine.
+
+    The workloads are machine, cartpole, education, hiv, paper, scaling, replay, lander, recommender
+    and lsvi. Peers are installed on first use, in ~/.cache/csrl-jax-peers. If a contender fails, the
+    others go on, and the exit status is 1.
+    """
+    names = flags.parts(only, WORKLOADS)
+    if sys.platform != "linux":
+        raise InputError("The benchmark pins processes to cores and reads their memory, which needs Linux.")
+    os.environ["JAX_PLATFORMS"] = "cpu"  # for the processes that measure
+    results: dict[str, Figures] = {}
+    _write(json_file, results)
+    for name in names:
+        started, figures = time.monotonic(), results.setdefault(name, Figures())
+        with figures.trying("ours"):
+            WORKLOADS[name](figures)
+        print(f"## {name} ({time.monotonic() - started:.0f} s)\n\n{figures.markdown()}\n", flush=True)
+        _write(json_file, results)
+    if any("failure" in figures for figures in results.values()):
+        raise typer.Exit(1)
 
 
 if __name__ == "__main__":

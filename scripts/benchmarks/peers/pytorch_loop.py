@@ -1,31 +1,25 @@
-"""The peer: K Double DQN learners in plain PyTorch, updated one after another on one core.
+"""K Double DQN learners in plain PyTorch, updated one after another on one core.
 
 It acts, stores and updates as often as we do, with the same network, batch and loss. Its
 environment and rules cost nothing: transitions and masks are drawn in advance.
 """
 
 import copy
+import itertools
 import time
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-
-class Sizes(NamedTuple):
-    inputs: int
-    hidden: tuple[int, ...]
-    actions: int
-    learners: int
-    batch: int
-    train_every: int
-    updates: int
+from scripts.benchmarks import apart
+from scripts.benchmarks.work import Sizes
 
 
 class Learner:
     def __init__(self, sizes: Sizes):
         layers: list[nn.Module] = []
-        for rows, columns in zip((sizes.inputs, *sizes.hidden), (*sizes.hidden, sizes.actions), strict=True):
+        for rows, columns in itertools.pairwise(sizes.widths):
             layers += [nn.Linear(rows, columns), nn.ReLU()]
         self.online = nn.Sequential(*layers[:-1])
         self.target = copy.deepcopy(self.online)
@@ -46,12 +40,13 @@ class Learner:
             self.target.load_state_dict(self.online.state_dict())
 
 
-def run(sizes: Sizes, seconds: float) -> tuple[float, float]:
-    """Updates and steps per second, after a second of warming up."""
+def pace(shape: list[Any], seconds: float) -> dict[str, float]:
+    """Updates and steps per second, after warming up. `shape` holds the fields of `Sizes`."""
+    sizes = Sizes(*shape)
     torch.set_num_threads(1)
     size, learners = 10_000, [Learner(sizes) for _ in range(sizes.learners)]
-    obs, next_obs = torch.randn(2, size, sizes.inputs)
-    action, allowed = torch.zeros(size, 1, dtype=torch.long), torch.rand(size, sizes.actions) < 0.7
+    obs, next_obs = torch.randn(2, size, sizes.widths[0])
+    action, allowed = torch.zeros(size, 1, dtype=torch.long), torch.rand(size, sizes.widths[-1]) < 0.7
     replay = (obs, action, torch.randn(size, 1), next_obs, allowed)
 
     def play(duration: float) -> float:
@@ -69,6 +64,11 @@ def run(sizes: Sizes, seconds: float) -> tuple[float, float]:
                     learner.update([part[slots] for part in replay])
         return steps / elapsed
 
-    play(1.0)
+    play(seconds / 6)
+    apart.start_together()
     rate = play(seconds)
-    return rate * sizes.learners * sizes.updates / sizes.train_every, rate
+    return {
+        "compile_seconds": 0.0,
+        "updates_per_second": rate * sizes.learners * sizes.updates / sizes.train_every,
+        "steps_per_second": rate,
+    }
