@@ -48,6 +48,9 @@ def run(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="By default the file's `out`, or results/FILE.")
     ] = None,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Train on the Ray cluster at host:port, or auto.")
+    ] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Validate and print the configuration, without training.")
     ] = False,
@@ -55,6 +58,8 @@ def run(
     """Run, resume or extend an experiment, and write its report."""
     arguments = sweep_arguments(document.read(file, overrides or ()), file)
     arguments["out"] = out or arguments["out"]
+    if cluster is not None:
+        arguments["cluster"] = cluster
     if check:
         print(json.dumps(preview(arguments), indent=2))
     else:

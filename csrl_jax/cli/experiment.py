@@ -22,6 +22,7 @@ _PLAIN: dict[str, Any] = {
     "seeds": int | tuple[int, ...],
     "evaluate": int,
     "batch": int,
+    "cluster": str,
     "return_range": tuple[float, float],
 }
 _MOVE = "Put it above the file's first [table]."

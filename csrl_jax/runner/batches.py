@@ -1,8 +1,9 @@
 """Running one batch of lanes to its end, in chunks, with checkpoints between them."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -35,14 +36,96 @@ class Outcome(NamedTuple):
     evaluation: np.ndarray | None
 
 
+class Job(NamedTuple):
+    """What to do with a batch. Each list has an entry per lane.
+
+    Attributes:
+        states: where to go on from, or None to start.
+        evaluate: greedy episodes to play at the end.
+        checkpoint_seconds: the time between chunks that are `due`.
+    """
+
+    settings: list[Any]
+    states: list[Any]
+    episodes: list[int]
+    evaluate: int
+    chunk_seconds: float
+    checkpoint_seconds: float
+
+
+class Chunk(NamedTuple):
+    """What a batch did in about a second.
+
+    Attributes:
+        rows: each lane's new records.
+        due: whether it is time for a checkpoint, as it is after the last chunk.
+        states: the batch's, until the next chunk is asked for. A cluster sends only those that are due.
+        evaluations: each lane's, after the last chunk only.
+    """
+
+    rows: list[np.ndarray]
+    seconds: float
+    due: bool
+    states: Any
+    evaluations: list[np.ndarray | None] | None
+
+
+Chunks = Generator[Chunk, None, None]
+
+
+def make_job(lanes: Sequence[Lane], states: list[Any], evaluate: int, checkpoints: bool) -> Job:
+    settings, episodes = [lane.settings for lane in lanes], [lane.episodes for lane in lanes]
+    period = CHECKPOINT_SECONDS if checkpoints else np.inf
+    return Job(settings, states, episodes, evaluate, CHUNK_SECONDS, period)
+
+
+def play(program: Any, job: Job) -> Chunks:
+    """Do a job in this process, with a `Program` or a `Portable`. The job's states are consumed."""
+    layout, count = program.layout, len(job.settings)
+
+    def first(lane: int) -> Any:
+        state, job.states[lane] = job.states[lane], None
+        state = program.start(job.settings[lane]) if state is None else state
+        return state if layout.batch is None else jax.device_get(state)  # one device could not hold all
+
+    settings, states = layout.join(job.settings), layout.join([first(lane) for lane in range(count)])
+    wanted = np.array([*job.episodes, *[0] * (layout.width - count)], np.int32)  # padding never plays
+    goals = layout.join(list(wanted))
+
+    def progress() -> tuple[np.ndarray, np.ndarray]:
+        uses, status = jax.device_get(program.progress(states))
+        return np.atleast_1d(uses.sum(-1)), np.atleast_1d(status == Status.HEALTHY)
+
+    (played, _), rounds, saved_at, last = progress(), 16, time.monotonic(), False
+    while not last:
+        started, before = time.monotonic(), played
+        states, log = program.advance(settings, states, goals, rounds)
+        played, healthy = progress()
+        now, last = time.monotonic(), not (healthy & (played < wanted)).any()
+        rows = [x[: played[i] - before[i]].copy() for i, x in enumerate(layout.split(log, count))]
+        evaluations = None
+        if last:
+            evaluations = [
+                program.evaluate(job.settings[i], state, job.evaluate)
+                if job.evaluate and healthy[i]
+                else None
+                for i, state in enumerate(layout.split(states, count))
+            ]
+        due = last or now - saved_at > job.checkpoint_seconds
+        yield Chunk(rows, now - started, due, states, evaluations)
+        saved_at = time.monotonic() if due else saved_at
+        scaled = rounds * job.chunk_seconds / max(now - started, 1e-3)
+        rounds = int(np.clip(scaled, 1, min(16 * rounds, 2**30)))
+
+
 @dataclass
 class Worker:
-    """What every batch of a sweep needs.
+    """Takes batches from their checkpoints to their outcomes, wherever they are played.
 
     Attributes:
         report: called with a lane, its number of earlier episodes, new rows, and whether they
             were just played rather than restored.
-        stop: once set, batches write a checkpoint and return nothing.
+        stop: once set, batches write a checkpoint if their states are at hand, and return nothing.
     """
 
     directory: RunDirectory | None
@@ -50,66 +133,52 @@ class Worker:
     report: Callable[[Lane, int, np.ndarray, bool], None]
     stop: threading.Event = field(default_factory=threading.Event)
 
-    def _open(self, program: Program, lane: Lane) -> tuple[State, list[np.ndarray]]:
+    def _restore(self, program: Program, lane: Lane) -> tuple[State | None, list[np.ndarray]]:
         if self.directory and self.directory.has(lane):
             state, rows = self.directory.load(lane, program.state_spec)
             if state.status == Status.HEALTHY:  # a failed run starts over, in case its cause was mended
                 self.report(lane, 0, rows, False)
                 return state, [rows]
-        return program.start(lane.settings), []
+        return None, []
 
-    def _close(self, program: Program, lane: Lane, state: State, rows: np.ndarray) -> Outcome:
-        status, best = Status(int(state.status)), int(jax.device_get(state.bandit).best)
-        wanted = self.evaluate and status == Status.HEALTHY
-        evaluation = program.evaluate(lane.settings, state, self.evaluate) if wanted else None
-        best_state = jax.tree.map(lambda x: np.array(np.asarray(x)[best]), state.learners.states)
-        return Outcome(lane, rows, status, best, best_state, evaluation)
+    def _save(self, program: Program, lanes: Sequence[Lane], states: Any, logs: Sequence[Any]) -> None:
+        if self.directory and states is not None:
+            for lane, state, log in zip(lanes, program.layout.split(states, len(lanes)), logs, strict=True):
+                self.directory.save(lane, state, np.concatenate(log))
 
-    def run(self, program: Program, lanes: Sequence[Lane]) -> list[Outcome]:
+    def run(self, program: Program, lanes: Sequence[Lane], player: Callable[[Job], Chunks]) -> list[Outcome]:
         if self.stop.is_set():
             return []
-        opened, logs = zip(*(self._open(program, lane) for lane in lanes), strict=True)
-        settings, states = program.join([lane.settings for lane in lanes]), program.join(opened)
-        goals = program.join([np.int32(lane.episodes) for lane in lanes])
-        del opened
+        states, logs = map(list, zip(*(self._restore(program, lane) for lane in lanes), strict=True))
+        played = [sum(map(len, log)) for log in logs]
+        if played == [lane.episodes for lane in lanes] and not self.evaluate:
+            return list(map(_outcome, lanes, states, logs, [None] * len(lanes)))
 
-        def progress() -> tuple[np.ndarray, bool]:
-            counts, status = jax.device_get((states.bandit.tally.uses, states.status))
-            played = np.atleast_1d(counts.sum(-1))
-            return played, bool(((played < np.asarray(goals)) & (status == Status.HEALTHY)).any())
+        job = make_job(lanes, states, self.evaluate, checkpoints=self.directory is not None)
+        del states
+        with contextlib.closing(player(job)) as chunks:
+            for chunk in chunks:
+                for log, rows in zip(logs, chunk.rows, strict=True):
+                    log.append(rows)
+                try:
+                    for i, lane in enumerate(lanes):
+                        self.report(lane, played[i], chunk.rows[i], True)
+                        played[i] += len(chunk.rows[i])
+                except BaseException:  # from the user's callback
+                    self._save(program, lanes, chunk.states, logs)
+                    raise
+                stopping = self.stop.is_set()
+                if stopping or chunk.due:
+                    self._save(program, lanes, chunk.states, logs)
+                if chunk.evaluations is not None:
+                    ends = program.layout.split(chunk.states, len(lanes))
+                    return list(map(_outcome, lanes, ends, logs, chunk.evaluations))
+                if stopping:
+                    break
+        return []
 
-        def save() -> None:
-            for i, lane in enumerate(lanes):
-                if self.directory:
-                    self.directory.save(lane, program.part(states, i), np.concatenate(logs[i]))
 
-        played, unfinished = progress()
-        rounds, saved_at = 16, time.monotonic()
-        while unfinished:
-            started, before = time.monotonic(), played
-            states, log = program.advance(settings, states, goals, rounds)
-            played, unfinished = progress()
-            now, log = time.monotonic(), np.asarray(log)
-            rounds = int(
-                np.clip(rounds * CHUNK_SECONDS / max(now - started, 1e-3), 1, min(16 * rounds, 2**30))
-            )
-            for i in range(len(lanes)):
-                logs[i].append(program.part(log, i)[: played[i] - before[i]].copy())
-            try:
-                for i, lane in enumerate(lanes):
-                    self.report(lane, int(before[i]), logs[i][-1], True)
-            except BaseException:  # from the user's callback
-                save()
-                raise
-            stopping = self.stop.is_set()
-            if stopping or not unfinished or now - saved_at > CHECKPOINT_SECONDS:
-                save()
-                saved_at = time.monotonic()
-            if stopping:
-                break
-        if unfinished:
-            return []
-        return [
-            self._close(program, lane, program.part(states, i), np.concatenate(logs[i]))
-            for i, lane in enumerate(lanes)
-        ]
+def _outcome(lane: Lane, state: State, log: list[np.ndarray], evaluation: np.ndarray | None) -> Outcome:
+    best = int(state.bandit.best)
+    best_state = jax.tree.map(lambda x: np.array(np.asarray(x)[best]), state.learners.states)
+    return Outcome(lane, np.concatenate(log), Status(int(state.status)), best, best_state, evaluation)

@@ -58,9 +58,13 @@ class Monitor:
         self._total = sum(weight(lane) * lane.episodes for lane in lanes)
         self._task = self.bar.add_task(title, total=self._total)
         self._callback, self._lock = callback, threading.Lock()
+        self._seen: dict[tuple[int, ...], int] = {}
 
     def report(self, lane: Lane, before: int, rows: np.ndarray, played: bool) -> None:
         with self._lock:
+            seen = self._seen.get(lane.place, 0)  # a batch that is run again repeats episodes
+            before, rows = max(before, seen), rows[max(0, seen - before) :]
+            self._seen[lane.place] = before + len(rows)
             if not played:  # restored work shortens the job, and says nothing about its pace
                 self._total -= weight(lane) * len(rows)
                 self.bar.update(self._task, total=self._total)

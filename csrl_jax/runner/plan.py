@@ -1,24 +1,22 @@
 """Fitting a sweep's lanes to the machine: which share a program, and how many run at once."""
 
-import itertools
 import math
 import os
 import shutil
-import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 import psutil
 
 from csrl_jax import trees
 from csrl_jax.errors import InputError
-from csrl_jax.loop import LOG_SIZE, Record
+from csrl_jax.loop import Record
 from csrl_jax.problem import Problem
+from csrl_jax.runner.layout import Layout
 from csrl_jax.runner.methods import Lane
 from csrl_jax.runner.program import Program
 
@@ -46,12 +44,38 @@ def _host_bytes() -> int:
     return free
 
 
-def _device_bytes(kept: int) -> int:
-    """The memory that each device can give to batches, when the host keeps `kept` bytes of results."""
-    stats = jax.local_devices()[0].memory_stats()
-    if not stats:
-        return _host_bytes() - kept
-    return stats["bytes_limit"] - stats["bytes_in_use"]
+def device_bytes() -> int | None:
+    """The free memory of the fullest accelerator. A CPU has none of its own."""
+    stats = [device.memory_stats() for device in jax.local_devices()]
+    return min((x["bytes_limit"] - x["bytes_in_use"] for x in stats if x), default=None)
+
+
+class Capacity(NamedTuple):
+    """What there is to run batches on.
+
+    Attributes:
+        devices: those that share each vectorised batch. A cluster's task has one, which is not listed.
+        slots: the batches that can run at once, if memory allows.
+        memory: the bytes that a batch may take on each device.
+        pooled: whether all slots draw on that same memory.
+    """
+
+    backend: str
+    devices: tuple[Any, ...]
+    slots: int
+    memory: int
+    pooled: bool
+
+
+def local_capacity(vectorised: bool, kept: int) -> Capacity:
+    """This machine's, when the host keeps `kept` bytes of results."""
+    backend = jax.default_backend()
+    devices = tuple(jax.local_devices()) if vectorised or backend != "cpu" else ()
+    count = max(1, len(devices))
+    share = (_host_bytes() - kept) // count  # an accelerator's states also pass through the host
+    if backend == "cpu":
+        return Capacity(backend, devices, max(1, cores() // count), share, pooled=True)
+    return Capacity(backend, devices, 1, min(share, device_bytes() or share), pooled=False)
 
 
 def results_bytes(lanes: int, episodes: int, curves: int) -> int:
@@ -67,10 +91,10 @@ def results_bytes(lanes: int, episodes: int, curves: int) -> int:
 
 @dataclass(frozen=True)
 class Plan:
-    """Batches in the order in which they start, and the device of each thread that runs them."""
+    """Batches in the order in which they start, how many run at once, and their memory in all."""
 
     batches: list[tuple[Program, list[Lane]]]
-    devices: list[Any]
+    slots: int
     memory: int
 
     @property
@@ -86,58 +110,52 @@ class Plan:
                 f"and {gibibytes(free)} is free. {_ADVICE}"
             )
 
-    def estimate_seconds(self, probe_seconds: float = 3.0) -> float:
-        """Extrapolate from the pace that each program reaches in a few seconds."""
-        pace: dict[Program, float] = {}
-        for program, lanes in dict(self.batches).items():
-            settings = program.join([lane.settings for lane in lanes])
-            states = program.join([program.start(lane.settings) for lane in lanes])
-            played, deadline = 0, time.monotonic() + probe_seconds
-            while program not in pace or (time.monotonic() < deadline and played < lanes[0].episodes):
-                more, started = min(played + 1, LOG_SIZE), time.monotonic()
-                played += more
-                goals = program.join([np.int32(played)])
-                states = jax.block_until_ready(program.advance(settings, states, goals, 2**30)[0])
-                pace[program] = (time.monotonic() - started) / more
-        return sum(pace[program] * lanes[0].episodes for program, lanes in self.batches) / len(self.devices)
-
 
 def weight(lane: Lane) -> float:
     """The rough cost of one of the lane's episodes, to order the work and to estimate the time left."""
     return 2.0 + float((~lane.restrictions.single_action).sum())
 
 
-def make_plan(problem: Problem, lanes: Sequence[Lane], batch: int | None) -> Plan:
-    """On a CPU, one lane per core at a time. Otherwise, or if `batch` is given, lanes under `vmap`."""
+def batch_bytes(program: Program) -> int:
+    """The memory that a batch needs on each of its devices."""
+    return (program.layout.batch or 1) * _COPIES * trees.size_in_bytes(program.state_spec)
+
+
+def make_plan(
+    problem: Problem, lanes: Sequence[Lane], batch: int | None, measure: Callable[[bool, int], Capacity]
+) -> Plan:
+    """On a CPU, one lane per core at a time. Otherwise, or if `batch` is given, lanes under `vmap`.
+
+    `measure` has the arguments of `local_capacity`.
+    """
     groups = defaultdict(list)
     for lane in lanes:
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves(lane.settings))
         groups[lane.restrictions, jax.tree.structure(lane.settings), shapes].append(lane)
 
-    alone, devices = batch is None and jax.default_backend() == "cpu", jax.local_devices()
     curves = max(
         0 if lane.settings.learner.train_every is None else 2 * len(lane.restrictions) for lane in lanes
     )
     kept = results_bytes(len(lanes), max(lane.episodes for lane in lanes), curves)
-    available = _device_bytes(kept)
+    capacity = measure(batch is not None, kept)
     batches, largest = [], 0
     for members in groups.values():
         first = members[0]
         program = Program(problem, first.restrictions, first.settings, None)
-        each, size = _COPIES * trees.size_in_bytes(program.state_spec), 1
-        if not alone:
-            most = batch or max(1, min(available // each, math.ceil(len(members) / len(devices))))
-            size = math.ceil(len(members) / math.ceil(len(members) / most))
-            program = Program(problem, first.restrictions, first.settings, size)
-        if size * each > available:
+        if batch is not None or capacity.backend != "cpu":
+            devices = capacity.devices[: len(members)]
+            each = math.ceil(len(members) / max(1, len(devices)))
+            fitting = capacity.memory // batch_bytes(program)
+            most = batch or max(1, min(fitting, math.ceil(each / capacity.slots)))
+            program = program.laid_out(Layout(math.ceil(each / math.ceil(each / most)), devices))
+        needed, width = batch_bytes(program), program.layout.width
+        if needed > capacity.memory:
             raise InputError(
-                f"A batch of {size} of {first.method!r} needs {gibibytes(size * each)} of memory, "
-                f"and {gibibytes(available)} is free. {_ADVICE}"
+                f"A batch of {program.layout.batch or 1} of {first.method!r} needs {gibibytes(needed)} of "
+                f"memory, and {gibibytes(capacity.memory)} is free. {_ADVICE}"
             )
-        largest = max(largest, size * each)
-        batches += [(program, members[i : i + size]) for i in range(0, len(members), size)]
+        largest = max(largest, needed)
+        batches += [(program, members[i : i + width]) for i in range(0, len(members), width)]
     batches.sort(key=lambda item: -weight(item[1][0]) * item[1][0].episodes)
-    if jax.default_backend() == "cpu":  # its devices share the cores and the memory
-        devices = list(itertools.islice(itertools.cycle(devices), min(cores(), available // largest)))
-    devices = devices[: len(batches)]
-    return Plan(batches, devices, kept + len(devices) * largest)
+    slots = min(capacity.slots, len(batches), capacity.memory // largest if capacity.pooled else len(batches))
+    return Plan(batches, slots, kept + slots * largest * max(1, len(capacity.devices)))

@@ -1,9 +1,9 @@
 """The compiled loop for lanes that differ only in traced settings."""
 
+import copy
 import os
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
-from csrl_jax.control import LANES, Strategy
+from csrl_jax.control import Strategy
 from csrl_jax.evaluation import greedy_returns
 from csrl_jax.loop import Loop, State
 from csrl_jax.problem import Problem
 from csrl_jax.restriction_sets import Restrictions
+from csrl_jax.runner.layout import Layout
 from csrl_jax.team import Settings, Team
 
 CPU_OPTIONS: dict[str, Any] = {
@@ -44,31 +45,37 @@ def keep_compilations() -> None:
 
 
 class Program:
-    """Starts and advances batches of lanes.
+    """Starts and advances batches of lanes, from any thread.
 
-    With `batch=None` a batch is one lane, run as it is. Otherwise it is `batch` lanes under
-    `vmap`. It runs on the calling thread's default device.
+    With `batch=None` a batch is one lane, run as it is. Otherwise it is `batch` lanes under `vmap`.
     """
 
     def __init__(self, problem: Problem, restrictions: Restrictions, example: Settings, batch: int | None):
-        self.problem, self.restrictions, self.example, self.batch = problem, restrictions, example, batch
+        self.problem, self.restrictions, self.example = problem, restrictions, example
+        self.layout = Layout(batch)
+        self._shapes = problem.shapes(restrictions)
+        self._init = jax.jit(self.init).trace(example)
+        self._evaluate = jax.jit(self.greedy_returns, static_argnums=2, compiler_options=compiler_options())
         self._lock = threading.Lock()
-        self._compiled: dict[Any, tuple[Any, Any]] = {}
-        self._init = jax.jit(lambda settings: self.loop(settings).init())
-        self._evaluate = jax.jit(self._greedy_returns, static_argnums=2, compiler_options=compiler_options())
+        self._compiled: tuple[Any, Any] | None = None
+
+    def laid_out(self, layout: Layout) -> "Program":
+        """The same program for other batches. What concerns a single lane is not traced again."""
+        other = copy.copy(self)
+        other.layout, other._lock, other._compiled = layout, threading.Lock(), None
+        return other
 
     def loop(self, settings: Settings) -> Loop:
-        strategy = Strategy(vectorised=self.batch is not None)
+        strategy = Strategy(vectorised=self.layout.batch is not None)
         return Loop(self.problem, Team(settings, self.restrictions, self._shapes, strategy))
 
-    @cached_property
-    def _shapes(self) -> Any:
-        return self.problem.shapes(self.restrictions)
+    def init(self, settings: Settings) -> State:
+        return Loop(self.problem, Team(settings, self.restrictions, self._shapes, Strategy())).init()
 
-    @cached_property
+    @property
     def state_spec(self) -> State:
         """The shapes of one lane's state. Nothing is allocated."""
-        return self._init.eval_shape(self.example)
+        return self._init.out_info
 
     def chunk(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """The function `(settings, state, episodes, rounds) -> (state, log)`, and its argument types."""
@@ -77,25 +84,16 @@ class Program:
             return self.loop(settings).run(state, episodes, rounds)
 
         count = jax.ShapeDtypeStruct((), jnp.int32)
-        specs = (self.example, self.state_spec, count)
-        if self.batch is None:
-            return run, (*specs, count)
-        specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.batch, *x.shape), x.dtype), specs)
-        return jax.vmap(run, in_axes=(0, 0, 0, None), axis_name=LANES), (*specs, count)
-
-    @cached_property
-    def _run(self) -> tuple[Any, tuple[Any, ...]]:
-        function, specs = self.chunk()
-        return jax.jit(function, donate_argnums=1, compiler_options=compiler_options()), specs
+        return self.layout.spread(run), (*self.layout.specs((self.example, self.state_spec, count)), count)
 
     def compile(self) -> tuple[Any, Any]:
-        """Compile once per device, whichever thread asks first."""
-        device = jax.config.values["jax_default_device"]
+        """Compile once, whichever thread asks first."""
         with self._lock:
-            if device not in self._compiled:
-                run, specs = self._run
-                self._compiled[device] = self._init.lower(self.example).compile(), run.lower(*specs).compile()
-            return self._compiled[device]
+            if self._compiled is None:
+                function, specs = self.chunk()
+                run = self.layout.lower(jax.jit(function, donate_argnums=1).trace(*specs))
+                self._compiled = self._init.lower().compile(), run.compile(compiler_options())
+            return self._compiled
 
     def start(self, settings: Settings) -> State:
         """A lane's first state. It is made alone, so it depends on the seed and not on the batch."""
@@ -106,21 +104,20 @@ class Program:
         return self.compile()[1](settings, states, episodes, np.int32(rounds))
 
     def join(self, lanes: Sequence[Any]) -> Any:
-        """One tree per lane as a batch on the device. A short batch repeats its last lane."""
-        if self.batch is None:
-            return jax.tree.map(jnp.array, lanes[0])
-        padded = [*lanes, *[lanes[-1]] * (self.batch - len(lanes))]
-        return jax.tree.map(lambda *xs: jnp.stack(xs), *padded)
+        return self.layout.join(lanes)
 
-    def part(self, batch: Any, lane: int) -> Any:
-        """One lane of a batch."""
-        return batch if self.batch is None else jax.tree.map(lambda x: x[lane], batch)
+    @staticmethod
+    def progress(states: State) -> tuple[Any, Any]:
+        """The episodes played with each restriction, and the `Status`."""
+        return states.bandit.tally.uses, states.status
 
-    def _greedy_returns(self, settings: Settings, states: Any, episodes: int) -> jax.Array:
+    def greedy_returns(self, settings: Settings, state: State, episodes: int) -> jax.Array:
+        """`float[K, episodes]`."""
+        learner, states = settings.learner, state.learners.states
         return greedy_returns(
-            self.problem, self.restrictions, settings.learner, states, seed=settings.seed, episodes=episodes
+            self.problem, self.restrictions, learner, states, seed=settings.seed, episodes=episodes
         )
 
     def evaluate(self, settings: Settings, state: State, episodes: int) -> np.ndarray:
         """Each learner's mean greedy return, `float[K]`."""
-        return np.asarray(self._evaluate(settings, state.learners.states, episodes)).mean(-1)
+        return np.asarray(self._evaluate(settings, state, episodes)).mean(-1)

@@ -1,6 +1,7 @@
 """A sweep's arguments, checked before anything is compiled."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +15,8 @@ from csrl_jax.restriction_sets import Restrictions, as_restrictions
 from csrl_jax.runner.methods import DEFAULTS, Lane, Method, fill, grid_axes, make_lanes, resolve, seed_numbers
 from csrl_jax.runner.plan import results_bytes
 from csrl_jax.selection import Selector
+
+_ADDRESS = re.compile(r"auto|([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}")
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ def check_request(
     policy_value: Callable[..., Any] | None = None,
     evaluate: int = 0,
     batch: int | None = None,
+    cluster: str | None = None,
 ) -> Request:
     """The arguments are those of `sweep`. Raises `InputError` for a bad one."""
     if not hasattr(env, "default_params"):
@@ -95,6 +99,8 @@ def check_request(
     check_count("evaluate", evaluate, 0)
     if batch is not None:
         check_count("batch", batch)
+    if cluster is not None and not (isinstance(cluster, str) and _ADDRESS.fullmatch(cluster)):
+        raise InputError(f'`cluster` must be "auto" or the "host:port" of a Ray head node, not {cluster!r}.')
     if return_range is not None:
         check_range("return_range", return_range)
     params = env.default_params if env_params is None else env_params

@@ -4,10 +4,8 @@ import contextlib
 import datetime
 import json
 import os
-import queue
 import warnings
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -22,12 +20,13 @@ from csrl_jax.learners.protocol import Learner
 from csrl_jax.restriction_sets import Restrictions
 from csrl_jax.results.result import FILE_NAME, load
 from csrl_jax.runner import notices
-from csrl_jax.runner.batches import Outcome, Worker
+from csrl_jax.runner.batches import Worker
 from csrl_jax.runner.collect import Collector
 from csrl_jax.runner.directory import RunDirectory
+from csrl_jax.runner.execution import estimate_seconds, execute, open_site
 from csrl_jax.runner.methods import Method
 from csrl_jax.runner.monitor import Monitor, Update
-from csrl_jax.runner.plan import Plan, gibibytes, make_plan
+from csrl_jax.runner.plan import gibibytes, make_plan
 from csrl_jax.runner.program import keep_compilations
 from csrl_jax.runner.request import Request, check_request
 from csrl_jax.runner.run import Run
@@ -56,6 +55,7 @@ def sweep(
     out: str | os.PathLike[str] | None = None,
     name: str | None = None,
     batch: int | None = None,
+    cluster: str | None = None,
     progress: bool = True,
     estimate: bool = False,
     callback: Callable[[Update], None] | None = None,
@@ -83,8 +83,9 @@ def sweep(
         out: a directory for checkpoints and results. The same call resumes there, and one with
             more episodes or seeds extends the run.
         name: a title for the progress bar, plots and reports.
-        batch: runs per `vmap`. By default a CPU gives each run a core, and an accelerator takes
-            as many as fit.
+        batch: runs per `vmap`, on each device. By default a CPU gives each run a core, and an
+            accelerator takes as many as fit.
+        cluster: the address of a Ray cluster to train on, as `"host:port"` or `"auto"`.
         progress: show a progress bar.
         estimate: first time a few episodes, and print the time and memory to expect.
         callback: called with an `Update` about once a second for each run in progress.
@@ -106,26 +107,29 @@ def sweep(
         policy_value=policy_value,
         evaluate=evaluate,
         batch=batch,
+        cluster=cluster,
     )
     keep_compilations()
     name = name or str(getattr(env, "name", type(env).__name__))
     problem, identity = request.problem, request.identity()
-    samples = audit.sample(problem, request.rules)
-    rules, findings = audit.examine(request.rules, samples)
-    for finding in findings:
-        warnings.warn(str(finding), SweepWarning, stacklevel=2)
-    lanes = replace(request, rules=rules).lanes()
-    plan = make_plan(problem, lanes, batch)
-
     directory = None if out is None else RunDirectory(Path(out))
-    with directory.locked() if directory else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        site = stack.enter_context(open_site(cluster))
+        samples = audit.sample(problem, request.rules)
+        rules, findings = audit.examine(request.rules, samples)
+        for finding in findings:
+            warnings.warn(str(finding), SweepWarning, stacklevel=2)
+        lanes = replace(request, rules=rules).lanes()
+        plan = make_plan(problem, lanes, batch, site.capacity)
+
         if directory:
+            stack.enter_context(directory.locked())
             directory.claim(identity, problem, rules, samples)
             _check_keeps_results(directory.path, request, evaluate)
             plan.check_disk(directory.path)
         monitor = Monitor(lanes, name, progress, callback)
         if estimate:
-            time = datetime.timedelta(seconds=round(plan.estimate_seconds()))
+            time = datetime.timedelta(seconds=round(estimate_seconds(plan, site, evaluate)))
             monitor.bar.console.print(f"{name}: about {time} and {gibibytes(plan.memory)}.", markup=False)
         collector = Collector(
             problem,
@@ -138,7 +142,7 @@ def sweep(
         outcomes = []
         with (
             monitor.bar,
-            contextlib.closing(_execute(plan, Worker(directory, evaluate, monitor.report))) as ends,
+            contextlib.closing(execute(plan, site, Worker(directory, evaluate, monitor.report))) as ends,
         ):
             for outcome in ends:
                 collector.add(outcome)
@@ -155,6 +159,7 @@ def sweep(
             "evaluate": int(evaluate),
             "warnings": [*map(str, findings), *told],
             **software(),
+            "backend": site.backend,
         }
         data.attrs["config"] = json.dumps(config)
         example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), samples.after)
@@ -192,31 +197,3 @@ def _check_keeps_results(path: Path, request: Request, evaluate: int) -> None:
             )
     if stored["evaluate"] and not evaluate:
         raise InputError(f"{path} holds results with evaluate={stored['evaluate']}. {advice}")
-
-
-def _execute(plan: Plan, worker: Worker) -> Generator[Outcome, None, None]:
-    """Run the plan on its threads. XLA releases the interpreter lock, so each fills a core or a device.
-
-    Batches never communicate, so a fast one does not wait for a slow one.
-    """
-    idle = queue.SimpleQueue[Any]()
-    for device in plan.devices:
-        idle.put(device)
-
-    def on_an_idle_device(function: Callable[..., Any], *arguments: Any) -> Any:
-        device = idle.get()
-        try:
-            with jax.default_device(device):
-                return function(*arguments)
-        finally:
-            idle.put(device)
-
-    with ThreadPoolExecutor(len(plan.devices)) as pool:
-        try:
-            for program in plan.programs:  # an error here is raised again by the program's first batch
-                pool.submit(on_an_idle_device, program.compile)
-            for done in as_completed(pool.submit(on_an_idle_device, worker.run, *x) for x in plan.batches):
-                yield from done.result()
-        finally:
-            worker.stop.set()
-            pool.shutdown(cancel_futures=True)

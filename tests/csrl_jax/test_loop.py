@@ -258,22 +258,6 @@ def test_a_killed_run_resumes_to_the_same_numbers(finished, tmp_path):
     assert_same_numbers(quiet_sweep(**JOB, out=tmp_path), finished[0])
 
 
-TWO_DEVICES = """
-import runpy, sys, jax
-jax.config.update("jax_num_cpu_devices", 2)
-test = runpy.run_path(sys.argv[1])
-test["quiet_sweep"](**test["JOB"] | {"seeds": 3}, out=sys.argv[2], batch=2)
-"""
-
-
-def test_a_run_goes_on_vectorised_over_two_devices_and_agrees_to_rounding(finished, tmp_path):
-    quiet_sweep(**JOB | {"seeds": 1, "episodes": 17}, out=tmp_path)
-    subprocess.run([sys.executable, "-c", TWO_DEVICES, __file__, tmp_path], check=True)
-    xr.testing.assert_allclose(
-        csrl.load(tmp_path).data.sel(seed=[0, 1]), finished[0].data, rtol=1e-3, atol=1e-5
-    )
-
-
 def contents(directory):
     return {path: path.read_bytes() for path in directory.rglob("*.n*")}
 

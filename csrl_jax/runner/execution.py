@@ -1,0 +1,135 @@
+"""Running a plan's batches from threads, on this machine or on a cluster."""
+
+import contextlib
+import importlib.util
+import threading
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Protocol
+
+import jax
+
+from csrl_jax.errors import InputError
+from csrl_jax.runner.batches import Chunks, Job, Outcome, Worker, make_job, play
+from csrl_jax.runner.methods import Lane
+from csrl_jax.runner.plan import Capacity, Plan, cores, local_capacity
+from csrl_jax.runner.program import Program
+
+
+class Site(Protocol):
+    """Where batches are played."""
+
+    backend: str
+
+    def capacity(self, vectorised: bool, kept: int) -> Capacity: ...
+
+    def prepare(self, program: Program, evaluate: int) -> None:
+        """Do the work that all of a program's batches share."""
+
+    def play(self, program: Program, job: Job) -> Chunks: ...
+
+    def run(self, worker: Worker, program: Program, lanes: Sequence[Lane]) -> list[Outcome]: ...
+
+
+class Local:
+    """This process. XLA releases the interpreter lock, so each thread fills a core or the devices."""
+
+    def __init__(self) -> None:
+        self.backend = jax.default_backend()
+
+    def capacity(self, vectorised: bool, kept: int) -> Capacity:
+        return local_capacity(vectorised, kept)
+
+    def prepare(self, program: Program, evaluate: int) -> None:
+        program.compile()
+
+    def play(self, program: Program, job: Job) -> Chunks:
+        return play(program, job)
+
+    def run(self, worker: Worker, program: Program, lanes: Sequence[Lane]) -> list[Outcome]:
+        return worker.run(program, lanes, lambda job: play(program, job))
+
+
+def open_site(cluster: str | None) -> contextlib.AbstractContextManager[Site]:
+    if cluster is None:
+        return contextlib.nullcontext(Local())
+    if importlib.util.find_spec("ray") is None:
+        raise InputError("`cluster` needs Ray. Install csrl-jax with its extra: pip install '.[ray]'.")
+    from csrl_jax.runner.cluster import connect
+
+    return connect(cluster)
+
+
+class _Queue:
+    """A plan's batches in order, passing over those whose program is still being prepared."""
+
+    def __init__(self, plan: Plan):
+        self._waiting = {program: deque[tuple[int, list[Lane]]]() for program in plan.programs}
+        for place, (program, lanes) in enumerate(plan.batches):
+            self._waiting[program].append((place, lanes))
+        self._ready: list[Program] = []
+        self._changed = threading.Condition()
+
+    def release(self, program: Program) -> None:
+        with self._changed:
+            self._ready.append(program)
+            self._changed.notify_all()
+
+    def take(self) -> tuple[Program, list[Lane]]:
+        with self._changed:
+            ready = self._changed.wait_for(lambda: [x for x in self._ready if self._waiting[x]])
+            program = min(ready, key=lambda x: self._waiting[x][0][0])
+            return program, self._waiting[program].popleft()[1]
+
+
+def execute(plan: Plan, site: Site, worker: Worker) -> Generator[Outcome, None, None]:
+    """Prepare the programs side by side, and run each batch once its program and a slot are ready.
+
+    Batches never communicate, so a fast one does not wait for a slow one.
+    """
+    queue, slots = _Queue(plan), threading.Semaphore(plan.slots)
+
+    def prepare(program: Program) -> list[Outcome]:
+        try:
+            site.prepare(program, worker.evaluate)
+        except BaseException:
+            worker.stop.set()
+            raise
+        finally:
+            queue.release(program)
+        return []
+
+    def run() -> list[Outcome]:
+        with slots:
+            return site.run(worker, *queue.take())
+
+    # Cores that run no batch, as beside an accelerator, compile the later programs meanwhile.
+    with ThreadPoolExecutor(max(plan.slots, min(cores(), len(plan.programs)))) as pool:
+        try:
+            futures = [pool.submit(prepare, program) for program in plan.programs]
+            futures += [pool.submit(run) for _ in plan.batches]
+            finished = as_completed(futures)
+            del futures  # each holds its outcomes
+            for done in finished:
+                yield from done.result()
+        finally:
+            worker.stop.set()
+            pool.shutdown(cancel_futures=True)
+
+
+def estimate_seconds(plan: Plan, site: Site, evaluate: int, probe_seconds: float = 3.0) -> float:
+    """Extrapolate from the pace that each program reaches in a few seconds."""
+    pace = {}
+    for program, lanes in dict(plan.batches).items():
+        site.prepare(program, evaluate)
+        job, spent, seconds = make_job(lanes, [None] * len(lanes), 0, checkpoints=False), 0.0, 0.0
+        pace[program] = 0.0
+        with contextlib.closing(site.play(program, job)) as chunks:
+            for chunk in chunks:
+                spent, seconds = spent + chunk.seconds, seconds + chunk.seconds
+                if episodes := sum(map(len, chunk.rows)):
+                    pace[program], seconds = seconds * len(lanes) / episodes, 0.0
+                    if spent > probe_seconds:
+                        break
+    return sum(pace[program] * lanes[0].episodes for program, lanes in plan.batches) / plan.slots

@@ -1,0 +1,94 @@
+"""A program as StableHLO over plain lists of arrays, which runs without the code that it came from."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from csrl_jax.errors import InputError
+from csrl_jax.runner.layout import Layout
+from csrl_jax.runner.program import Program, compiler_options
+
+
+class Parcel(NamedTuple):
+    """A program's serialised functions.
+
+    Attributes:
+        greedy_returns: None if nothing is to be evaluated.
+        progress: the places, among a state's leaves, of what `Program.progress` gives.
+    """
+
+    init: bytes
+    run: bytes
+    greedy_returns: bytes | None
+    batch: int | None
+    progress: tuple[int, int]
+
+
+def pack(program: Program, platform: str, evaluate: int) -> Parcel:
+    """Trace a program for `platform`, which this machine need not have."""
+    settings, state = jax.tree.structure(program.example), jax.tree.structure(program.state_spec)
+    chunk, (*trees, episodes, rounds) = program.chunk()
+
+    def export(function: Callable[..., Any], *specs: Any) -> bytes:
+        try:
+            return bytes(jax.export.export(jax.jit(function), platforms=[platform])(*specs).serialize())
+        except NotImplementedError as error:
+            raise InputError(
+                "This sweep cannot be sent to a cluster. The environment and the rules must not call "
+                f"back into Python, as `jax.debug.print` and `jax.pure_callback` do. ({error})"
+            ) from error
+
+    def init(given: list[Any]) -> list[Any]:
+        return jax.tree.leaves(program.init(settings.unflatten(given)))
+
+    def run(given: list[Any], leaves: list[Any], *counts: Any) -> tuple[list[Any], jax.Array]:
+        after, log = chunk(settings.unflatten(given), state.unflatten(leaves), *counts)
+        return jax.tree.leaves(after), log
+
+    def greedy_returns(given: list[Any], leaves: list[Any]) -> jax.Array:
+        return program.greedy_returns(settings.unflatten(given), state.unflatten(leaves), evaluate)
+
+    lane = jax.tree.leaves(program.example), jax.tree.leaves(program.state_spec)
+    return Parcel(
+        init=export(init, lane[0]),
+        run=export(run, *map(jax.tree.leaves, trees), episodes, rounds),
+        greedy_returns=export(greedy_returns, *lane) if evaluate else None,
+        batch=program.layout.batch,
+        progress=program.progress(state.unflatten(range(state.num_leaves))),
+    )
+
+
+def _load(serialised: bytes, **options: Any) -> Any:
+    exported = jax.export.deserialize(bytearray(serialised))
+    specs, _ = exported.in_tree.unflatten([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in exported.in_avals])
+    return jax.jit(exported.call, **options).lower(*specs).compile()
+
+
+class Portable:
+    """A parcel compiled for this machine, with those methods of `Program` that `play` needs."""
+
+    def __init__(self, parcel: Parcel):
+        options = compiler_options()
+        self.layout, self._places = Layout(parcel.batch), parcel.progress
+        self.start = _load(parcel.init)
+        self._run = _load(parcel.run, donate_argnums=1, compiler_options=options)
+        self._greedy: Any = parcel.greedy_returns and _load(parcel.greedy_returns, compiler_options=options)
+
+    def advance(self, settings: Any, states: Any, episodes: Any, rounds: int) -> tuple[Any, Any]:
+        return self._run(settings, states, episodes, np.int32(rounds))
+
+    def progress(self, states: list[Any]) -> tuple[Any, ...]:
+        return tuple(states[place] for place in self._places)
+
+    def evaluate(self, settings: Any, state: Any, episodes: int) -> np.ndarray:
+        """The number of episodes is the one that was given to `pack`."""
+        return np.asarray(self._greedy(settings, state)).mean(-1)
+
+
+@functools.lru_cache(maxsize=32)
+def unpack(parcel: Parcel) -> Portable:
+    """Compile a parcel, once in each process."""
+    return Portable(parcel)
