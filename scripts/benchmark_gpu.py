@@ -81,7 +81,7 @@ class Session:
             raise apart.Failure("The device's limits have not been measured.")
         batch, limits = 2 if self.small else _BATCHES[task], self.record["limits"]
         length = {"seconds": 0.5, "fill": 300} if self.small else {"seconds": 5, "fill": 3000}
-        changes = {"precision": precision}
+        changes = {} if precision == "float32" else {"precision": precision}
         result = self.run(
             "training:pace", task=task, preset=self.preset, batch=batch, changes=changes, **length
         )

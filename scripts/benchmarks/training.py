@@ -131,6 +131,7 @@ def pace(
     batches = [_Batch(program, seeds) for seeds in groups]
     with ThreadPoolExecutor(len(batches)) as threads:
         list(threads.map(lambda each: each.fill(fill), batches))
+        apart.start_together()
         list(threads.map(lambda each: each.pace(seconds / 6), batches))
         updates, steps, _ = np.sum(list(threads.map(lambda each: each.pace(seconds), batches)), axis=0)
     if memory := jax.local_devices()[0].memory_stats():

@@ -1,6 +1,7 @@
 """The CPU workloads: who runs, with what, on which cores. Every measurement has a process of its own."""
 
 import functools
+import itertools
 import statistics
 import tempfile
 import time
@@ -31,14 +32,18 @@ def _limits(cores: int) -> dict[str, float]:
     return {name: sum(result[name] for result in results) for name in ("gflops", "gigabytes")}
 
 
-def _ours(figures: Figures, name: str, function: str, cores: Sequence[int], **arguments: Any) -> work.Sizes:
-    """Add a measurement by `training`, with its share of the cores' limits."""
-    result = apart.run_one(f"training:{function}", arguments, cores)
-    sizes = work.Sizes(*result.pop("sizes"))
-    figures.add(name, _together([result]))
+def _add_ours(figures: Figures, name: str, result: dict[str, Any], cores: int) -> work.Sizes:
+    """Add a result from `training`, with its share of the cores' limits."""
+    sizes = work.Sizes(*result["sizes"])
     rates = {"updates": result["updates_per_second"], "steps": result["steps_per_second"]}
-    figures.add(name, work.shares(sizes, **rates, lanes=1, **_limits(len(cores))))
+    figures.add(name, _together([result]) | work.shares(sizes, **rates, lanes=1, **_limits(cores)))
     return sizes
+
+
+def _ours(figures: Figures, name: str, function: str, **arguments: Any) -> work.Sizes:
+    """Measure with a function of `training`, on all cores."""
+    cores = apart.cores()
+    return _add_ours(figures, name, apart.run_one(f"training:{function}", arguments, cores), len(cores))
 
 
 def _together(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -115,11 +120,9 @@ def machine(figures: Figures) -> None:
 def cartpole(figures: Figures) -> None:
     with figures.trying("ours"):
         seeds = list(range(LEARNING_SEEDS["ours"]))
-        _pytorch(
-            figures, _ours(figures, "ours", "learn_cartpole", apart.cores(), seeds=seeds, steps=matched.STEPS)
-        )
+        _pytorch(figures, _ours(figures, "ours", "learn_cartpole", seeds=seeds, steps=matched.STEPS))
     _best_layout(figures, "rejax", (_VMAP_PER_CORE, _ONE_VMAP))
-    _best_layout(figures, "flashbax", (_VMAP_PER_CORE,))
+    _best_layout(figures, "flashbax", ())  # `vmap` makes it slower
     with figures.trying("sb3"):
         python = environments.python("torch")
         jobs = [
@@ -134,23 +137,26 @@ def cartpole(figures: Figures) -> None:
 
 
 def _quick(task: str, figures: Figures) -> None:
-    _pytorch(figures, _ours(figures, "ours", "pace", apart.cores(), task=task, seconds=SECONDS))
+    _pytorch(figures, _ours(figures, "ours", "pace", task=task, seconds=SECONDS))
     _compare(figures, ("pytorch",))
 
 
 def paper(figures: Figures) -> None:
     for task in ("education", "hiv"):
         with figures.trying(task):
-            _ours(figures, task, "pace", apart.cores(), task=task, preset="paper", seconds=SECONDS, fill=3000)
+            _ours(figures, task, "pace", task=task, preset="paper", seconds=SECONDS, fill=3000)
 
 
 def replay(figures: Figures) -> None:
-    """Unrestricted Rainbow on the lander, on one core, with its prioritized replay full."""
-    for size in (10**3, 10**6):
-        name, changes = f"{size:,} transitions", {"replay_size": size}
-        arguments = {"task": "lander", "restricted": False, "changes": changes, "seconds": SECONDS}
-        _ours(figures, name, "pace", apart.cores()[:1], fill=size, **arguments)
-        figures.add(name, {"microseconds_per_step": 1e6 / figures["steps_per_second"][name]})
+    """Unrestricted Rainbow on the lander, with its prioritized replay full. Each size has one core."""
+    sizes, shared = (10**3, 10**6), {"task": "lander", "restricted": False, "seconds": SECONDS}
+    jobs = [
+        Job("training:pace", shared | {"fill": size, "changes": {"replay_size": size}}, [core])
+        for size, core in zip(sizes, itertools.cycle(apart.cores()))
+    ]
+    for size, result in zip(sizes, apart.run(jobs), strict=True):
+        _add_ours(figures, name := f"{size:,} transitions", result, cores=1)
+        figures.add(name, {"microseconds_per_step": 1e6 / result["steps_per_second"]})
 
 
 def scaling(figures: Figures) -> None:
