@@ -70,7 +70,9 @@ class _Batch:
 
     def __init__(self, program: Program, seeds: Sequence[int]):
         self.program, self.rounds = program, 1
-        self._lanes = [program.example._replace(seed=np.asarray(seed, np.uint32)) for seed in seeds]
+        self._lanes: list[Any] = [
+            program.example._replace(seed=np.asarray(seed, np.uint32)) for seed in seeds
+        ]
         self.settings, self._goals = program.join(self._lanes), program.join([_FOREVER] * len(seeds))
         self.states = program.join([program.start(lane) for lane in self._lanes])
 

@@ -15,7 +15,7 @@ from scripts.benchmarks.peers.jax_runs import Peer, epsilon
 
 _ENV, _PARAMS = gymnax.make("CartPole-v1")
 _HIDDEN = [layer for width in matched.HIDDEN for layer in (nn.Dense(width), nn.relu)]
-_NETWORK = nn.Sequential([*_HIDDEN, nn.Dense(_ENV.num_actions)])
+_NETWORK: Any = nn.Sequential([*_HIDDEN, nn.Dense(_ENV.num_actions)])
 _OPTIMIZER = optax.adam(matched.LEARNING_RATE)
 _REPLAY = flashbax.make_flat_buffer(matched.REPLAY, matched.WARMUP, matched.BATCH)
 
