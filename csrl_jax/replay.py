@@ -103,9 +103,15 @@ class Replay:
             next_allowed=spec((size, words), jnp.uint32),
         )
 
+    @property
+    def _columns(self) -> _Row:
+        """Where each leaf starts in a row."""
+        leaves, tree = jax.tree.flatten(self._layout)
+        return jax.tree.unflatten(tree, np.cumsum([0, *(leaf.size for leaf in leaves[:-1])]).tolist())
+
     def _decode(self, words: Array) -> _Row:
         leaves, tree = jax.tree.flatten(self._layout)
-        parts = jnp.split(words, np.cumsum([leaf.size for leaf in leaves])[:-1], axis=-1)
+        parts = jnp.split(words, jax.tree.leaves(self._columns)[1:], axis=-1)
         return jax.tree.unflatten(tree, map(_from_words, parts, leaves))
 
     def init(self) -> Buffer:
@@ -164,19 +170,27 @@ class Replay:
         def read(at: Array) -> _Row:
             return self._decode(store.rows.at[at].get(mode="promise_in_bounds"))
 
-        first = end = read(slots)
+        first, columns = read(slots), self._columns
+
+        def word(at: Array, column: Any) -> Array:
+            return store.rows.at[at, column].get(mode="promise_in_bounds")
+
         reward, discount = first.reward, jnp.full(slots.shape, self.gamma, jnp.float32)
-        for _ in range(self.steps - 1):
-            after = (slots + 1) % (self.capacity + 1)
-            following = read(after)
-            words = end.next_allowed[..., k, :]
-            word = jnp.take_along_axis(words, following.action[..., None] // 32, axis=-1, mode="clip")[..., 0]
-            allowed = (word >> (following.action % 32).astype(jnp.uint32)) & 1 > 0
-            goes_on = ~end.last & (after != self.next_slot(store)) & allowed
-            reward += jnp.where(goes_on, discount * following.reward, 0.0)
+        # Every step that a return could take, at once. It takes them up to the first that is barred.
+        here = (slots + np.arange(self.steps - 1).reshape(-1, *[1] * slots.ndim)) % (self.capacity + 1)
+        after = (here + 1) % (self.capacity + 1)
+        action = word(after, columns.action)
+        masks = columns.next_allowed + k * self._layout.next_allowed.shape[1]
+        allowed = (word(here, masks + (action // 32).astype(jnp.int32)) >> (action % 32)) & 1 > 0
+        free = allowed & (word(here, columns.last) == 0) & (after != self.next_slot(store))
+        earned = lax.bitcast_convert_type(word(after, columns.reward), jnp.float32)
+        goes_on = jnp.bool(True)
+        for i in range(self.steps - 1):
+            goes_on &= free[i]
+            reward += jnp.where(goes_on, discount * earned[i], 0.0)
             discount = jnp.where(goes_on, discount * self.gamma, discount)
-            slots = jnp.where(goes_on, after, slots)
-            end = read(slots)
+            slots = jnp.where(goes_on, after[i], slots)
+        end = read(slots)
         return Batch(
             obs=first.obs,
             action=first.action,
