@@ -234,24 +234,35 @@ class Loop:
         def is_live(state: State) -> Array:
             return (state.status == Status.HEALTHY) & (state.bandit.episodes < goal)
 
-        def one_round(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
-            state, log, done = carry
+        def one_round(carry: tuple[State, Array]) -> tuple[State, Array]:
+            state, done = carry
             live = is_live(state) & ~self._stuck(state.world)
             now = live & team.is_update_time(state.world.episode, state.steps)
             learners, store = team.learn(state.bandit, state.learners, state.store, state.steps, now)
             actor = take(learners.states, state.bandit.chosen)
             state = self.play(state._replace(learners=learners, store=store), actor, live)
-            state = state._replace(status=self.diagnose(state))
-            ended = state.world.last & (state.status == Status.HEALTHY)
+            return state._replace(status=self.diagnose(state)), done + 1
+
+        def has_ended(state: State) -> Array:
+            return state.world.last & (state.status == Status.HEALTHY)
+
+        def goes_on(state: State, done: Array) -> Array:
+            return strategy.anywhere(is_live(state)) & (done < rounds)
+
+        def one_episode(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
+            state, done, log = carry
+            state, done = lax.while_loop(
+                lambda now: goes_on(*now) & ~strategy.anywhere(has_ended(now[0])), one_round, (state, done)
+            )
+            actor = take(state.learners.states, state.bandit.chosen)
             world, bandit, row = strategy.when(
-                ended, lambda _: self.finish(state, actor), (state.world, state.bandit, blank)
+                has_ended(state), lambda _: self.finish(state, actor), (state.world, state.bandit, blank)
             )
             log = put(log, state.bandit.episodes - start, row)
-            return state._replace(world=world, bandit=bandit), log, done + 1
+            return state._replace(world=world, bandit=bandit), done, log
 
-        state, log, _ = lax.while_loop(
-            lambda carry: strategy.anywhere(is_live(carry[0])) & (carry[2] < rounds),
-            one_round,
-            (state, jnp.zeros((LOG_SIZE + 1, len(blank)), jnp.float32), jnp.int32(0)),
+        log = jnp.zeros((LOG_SIZE + 1, len(blank)), jnp.float32)
+        state, _, log = lax.while_loop(
+            lambda carry: goes_on(*carry[:2]), one_episode, (state, jnp.int32(0), log)
         )
         return state, log
