@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from csrl_jax.control import select
-from csrl_jax.errors import InputError, check_count, check_number, check_positive
+from csrl_jax.errors import InputError, check_choice, check_count, check_number, check_positive
+from csrl_jax.learners.products import PRECISIONS
 from csrl_jax.learners.protocol import Choice
 from csrl_jax.masks import masked_argmax, pick
 
 _B1, _B2 = 0.9, 0.999
+_TINY = 1e-36
 
 
 class NetworkState(NamedTuple):
@@ -36,15 +38,29 @@ def adam_step(state: NetworkState, grads: Any, learning_rate: Any, epsilon: floa
     updates = state.updates + 1
     root = jnp.sqrt(1 - _B2 ** updates.astype(jnp.float32))
     size, floor = learning_rate * root / (1 - _B1 ** updates.astype(jnp.float32)), epsilon * root
+    # No weight moves until the backward pass has read them all. Unless it sees that, XLA copies them.
+    size += 0 * sum(leaf.ravel()[0] for leaf in jax.tree.leaves(grads) if leaf.size)
     mean = jax.tree.map(lambda m, g: _B1 * m + (1 - _B1) * g, state.mean, grads)
     square = jax.tree.map(lambda v, g: _B2 * v + (1 - _B2) * g * g, state.square, grads)
-    params = jax.tree.map(lambda p, m, v: p - size * m / (jnp.sqrt(v) + floor), state.params, mean, square)
+
+    def moved(p: Array, m: Array, v: Array) -> Array:
+        return p - size * m / (v * lax.rsqrt(v + _TINY) + floor)  # a CPU's `sqrt` would be the bottleneck
+
+    params = jax.tree.map(moved, state.params, mean, square)
     return state._replace(params=params, mean=mean, square=square, updates=updates)
 
 
 def refresh_target(state: NetworkState, *, period: Any, burst: int) -> NetworkState:
     """Copy the weights to the target if the last `burst` updates passed a multiple of `period`."""
-    return state._replace(target=select(state.updates % period < burst, state.params, state.target))
+    due = state.updates % period < burst
+
+    def in_place(target: Any) -> Any:  # a loop of one turn or none, since a `cond` would copy
+        return lax.fori_loop(0, due.astype(jnp.int32), lambda *_: state.params, target)
+
+    target = lax.platform_dependent(
+        state.target, cpu=in_place, default=lambda t: select(due, state.params, t)
+    )
+    return state._replace(target=target)
 
 
 def epsilon(learner: Any, state: NetworkState) -> Array:
@@ -96,6 +112,7 @@ def check_settings(learner: Any) -> None:
         check_number(f"learner.{name}", getattr(learner, name), 0, 1)
     if learner.unrestricted_epsilon_decay is not None:
         check_number("learner.unrestricted_epsilon_decay", learner.unrestricted_epsilon_decay, 0, 1)
+    check_choice("learner.precision", learner.precision, PRECISIONS)
     if learner.network is not None and not isinstance(learner.network, nn.Module):
         raise InputError(
             f"learner.network must be an instance of flax.linen.Module, not {learner.network!r}."

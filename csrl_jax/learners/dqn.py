@@ -13,6 +13,7 @@ from csrl_jax.errors import InputError, check_positive, check_range
 from csrl_jax.experience import Shapes
 from csrl_jax.learners import deep
 from csrl_jax.learners.deep import NetworkState
+from csrl_jax.learners.products import dense
 from csrl_jax.learners.protocol import Choice, Report
 from csrl_jax.masks import masked_argmax, pick
 from csrl_jax.replay import Batch, Replay
@@ -23,15 +24,15 @@ class MLP(nn.Module):
 
     hidden: tuple[int, ...]
     outputs: int
+    precision: str
 
     @nn.compact
     def __call__(self, obs: Any) -> Array:
         x = deep.flatten(obs)
         for width in self.hidden:
-            x = nn.relu(nn.Dense(width)(x))
-        return nn.Dense(
-            self.outputs, kernel_init=nn.initializers.variance_scaling(0.01, "fan_in", "uniform")
-        )(x)
+            x = nn.relu(dense(width, self.precision)(x))
+        small = nn.initializers.variance_scaling(0.01, "fan_in", "uniform")
+        return dense(self.outputs, self.precision, kernel_init=small)(x)
 
 
 def masked_target(*, reward: Array, discount: Array, chooser: Array, valuer: Array, allowed: Array) -> Array:
@@ -62,6 +63,7 @@ class DoubleDQN:
         train_every: steps between bursts of updates.
         updates: updates per burst, for each active learner.
         double: false gives plain DQN.
+        precision: "bfloat16" rounds the operands of the default network's products, for accelerators.
     """
 
     learning_rate: float = 1e-3
@@ -81,6 +83,7 @@ class DoubleDQN:
     train_every: int = struct.field(pytree_node=False, default=16)
     updates: int = struct.field(pytree_node=False, default=4)
     double: bool = struct.field(pytree_node=False, default=True)
+    precision: str = struct.field(pytree_node=False, default="float32")
 
     def check(self) -> None:
         deep.check_settings(self)
@@ -89,12 +92,17 @@ class DoubleDQN:
             check_positive("learner.huber", self.huber)
         if self.value_range is not None:
             check_range("learner.value_range", self.value_range)
+        if self.network is not None and self.precision != "float32":
+            raise InputError(
+                "learner.precision applies only to the default network. "
+                "Set `dtype` on the layers of learner.network instead."
+            )
 
     def memory(self, shapes: Shapes) -> Replay:
         return Replay(shapes, self.replay_size, (self.updates, self.batch_size), self.warmup, self.gamma)
 
     def _module(self, num_actions: int) -> nn.Module:
-        return MLP(self.hidden, num_actions) if self.network is None else self.network
+        return MLP(self.hidden, num_actions, self.precision) if self.network is None else self.network
 
     def _outputs(self, params: Any, obs: Any, num_actions: int) -> Any:
         return self._module(num_actions).apply({"params": params}, obs)

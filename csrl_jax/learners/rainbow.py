@@ -15,6 +15,7 @@ from csrl_jax.errors import InputError, check_count, check_number, check_positiv
 from csrl_jax.experience import Shapes
 from csrl_jax.learners import deep
 from csrl_jax.learners.deep import NetworkState
+from csrl_jax.learners.products import dense, product, transposed
 from csrl_jax.learners.protocol import Choice, Report
 from csrl_jax.masks import masked_argmax
 from csrl_jax.prioritized import PrioritizedReplay, Surprise, WeightedBatch
@@ -46,25 +47,29 @@ class Torso(nn.Module):
     """One ReLU layer over the flattened observation."""
 
     width: int
+    precision: str
 
     @nn.compact
     def __call__(self, obs: Any) -> Array:
-        return nn.relu(nn.Dense(self.width)(deep.flatten(obs)))
+        return nn.relu(dense(self.width, self.precision)(deep.flatten(obs)))
 
 
 def draw_noise(key: Array, weights: Weights, draws: int) -> list[Noise]:
     """Factorised Gaussian noise (Fortunato et al., 2018): for each layer, that of its inputs and outputs."""
     sizes = [size for layer in weights.mean for size in layer.kernel.shape]
     normal = jax.random.normal(key, (draws, sum(sizes)))
-    parts = lax.split(jnp.sign(normal) * jnp.sqrt(jnp.abs(normal)), sizes, axis=1)
+    # The signed root, as a quotient: XLA keeps that, and would work out a product again at each use.
+    parts = lax.split(normal / (jnp.sqrt(jnp.abs(normal)) + 1e-30), sizes, axis=1)
     return [Noise(*pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
 
 
 def perturb(mean: Layer, spread: Layer, noise: Noise) -> Layer:
     """A noisy layer under one draw."""
     # A row of zeros keeps the outer product a matrix product, which a CPU does ten times as fast.
-    rows, columns = (jnp.pad(part.reshape(1, -1), ((0, 1), (0, 0))) for part in noise)
-    return Layer(mean.kernel + spread.kernel * (rows.T @ columns), mean.bias + spread.bias * columns[0])
+    # The bias takes its noise from there too, or XLA would work it out again for each row of a batch.
+    rows = jnp.pad(jnp.append(noise.inputs, 1.0)[:, None], ((0, 0), (0, 1)))
+    outer = rows @ jnp.pad(noise.outputs.reshape(1, -1), ((0, 1), (0, 0)))
+    return Layer(mean.kernel + spread.kernel * outer[:-1], mean.bias + spread.bias * outer[-1])
 
 
 def project(*, chances: Array, locations: Array, atoms: Array) -> Array:
@@ -75,6 +80,25 @@ def project(*, chances: Array, locations: Array, atoms: Array) -> Array:
     position = (jnp.clip(locations, atoms[0], atoms[-1]) - atoms[0]) / (atoms[1] - atoms[0])
     nearness = jnp.maximum(1 - jnp.abs(position[..., None] - jnp.arange(len(atoms))), 0.0)
     return (chances[..., None] * nearness).sum(-2)
+
+
+def logits(heads: Array, action: Array) -> Array:
+    """`value + advantage[action] - mean advantage`: `float[1 + A, N, B], int[B] -> float[N, B]`.
+
+    Action -1 leaves out its term. The mean runs over all actions, so no mask enters the network,
+    and a state with one allowed action has ordinary gradients.
+    """
+    head = np.arange(len(heads))[:, None, None]
+    # XLA keeps a root's result. It would work out a bare comparison, and `action` with it, once per atom.
+    taken = jnp.sqrt((head - 1 == action).astype(jnp.float32))
+    return (jnp.where(head == 0, 1.0, taken - 1 / (len(heads) - 1)) * heads).sum(0)
+
+
+def global_norm(tree: Any) -> Array:
+    """`optax.tree.norm`, with matrices summed by a product, which a CPU does far faster."""
+    squares = [leaf * leaf for leaf in jax.tree.leaves(tree)]
+    parts = [jnp.ones(len(x), x.dtype) @ x if x.ndim == 2 else x.ravel() for x in squares]
+    return jnp.sqrt(jnp.concatenate(parts).sum())
 
 
 @struct.dataclass
@@ -93,6 +117,7 @@ class Rainbow:
         network: your own Flax module in place of the first layer, giving `float[B, F]`.
         atoms: the number of atoms.
         n_step: the longest return. It stops before an action that the restriction forbids.
+        precision: "bfloat16" rounds the operands of the layers' products, except in your own `network`.
     """
 
     learning_rate: float = 1e-3
@@ -115,6 +140,7 @@ class Rainbow:
     replay_size: int = struct.field(pytree_node=False, default=50_000)
     train_every: int = struct.field(pytree_node=False, default=32)
     updates: int = struct.field(pytree_node=False, default=8)
+    precision: str = struct.field(pytree_node=False, default="float32")
 
     def check(self) -> None:
         deep.check_settings(self)
@@ -134,7 +160,7 @@ class Rainbow:
 
     @property
     def _torso(self) -> nn.Module:
-        return Torso(self.hidden[0]) if self.network is None else self.network
+        return Torso(self.hidden[0], self.precision) if self.network is None else self.network
 
     @property
     def support(self) -> Array:
@@ -156,32 +182,31 @@ class Rainbow:
         return deep.initial_state(weights, unrestricted)
 
     def heads(self, weights: Weights, obs: Any, noise: list[Noise] | None = None) -> Array:
-        """The dueling heads side by side, `float[B, (1 + A) * atoms]`."""
+        """The value's atoms, then each action's: `float[1 + A, N, B]`.
+
+        The batch comes last, so that a CPU can vectorise the sums over the other two axes.
+        """
         x: Any = self._torso.apply({"params": weights.torso}, obs)
         for i, (mean, spread) in enumerate(zip(weights.mean, weights.spread, strict=True)):
-            layer = mean if noise is None else perturb(mean, spread, noise[i])
-            y = x @ layer.kernel + layer.bias
-            x = y if i == len(weights.mean) - 1 else nn.relu(y)
-        return x
+            x = nn.relu(x) if i else x.astype(jnp.float32)
+            x = self._noisy(x, mean, spread, None if noise is None else noise[i])
+        return (transposed(x) if len(x) > 1 else x).reshape(-1, self.atoms, len(x))
 
-    def logits(self, heads: Array, action: Array) -> Array:
-        """`value + advantage[action] - mean advantage`: `float[B, atoms]`. Action -1 leaves out its term.
+    def _noisy(self, x: Array, mean: Layer, spread: Layer, noise: Noise | None) -> Array:
+        def through(x: Array, layer: Layer) -> Array:
+            return product(x, layer.kernel, self.precision) + layer.bias
 
-        The mean runs over all actions, so no mask enters the network, and a state with one allowed
-        action has ordinary gradients. The sum is a matrix product, which a CPU does far faster.
-        """
-        head, atom = np.divmod(np.arange(heads.shape[-1]), self.atoms)
-        shared = np.where(head == 0, 1.0, -1 / head.max()).astype(np.float32)
-        mixed = heads * (shared + ((head - 1 == action[:, None]) & (head > 0)))
-        return jnp.matmul(mixed, np.eye(self.atoms, dtype=np.float32)[atom], precision="highest")
+        if noise is None:
+            return through(x, mean)
+        if len(x) == 1:  # for one row, a second product costs less than a perturbed kernel
+            return through(x, mean) + through(x * noise.inputs, spread) * noise.outputs
+        return through(x, perturb(mean, spread, noise))
 
     def expected(self, heads: Array) -> Array:
         """Every action's expected value: `float[B, A]`."""
-        advantages = heads[:, self.atoms :].reshape(len(heads), -1, self.atoms)
-        logits = advantages + self.logits(heads, jnp.full(len(heads), -1))[:, None]
-        odds = jnp.exp(logits - logits.max(-1, keepdims=True))
-        sums = jnp.matmul(odds, jnp.stack([self.support, jnp.ones(self.atoms)], 1), precision="highest")
-        return sums[..., 0] / sums[..., 1]
+        scores = heads[1:] + logits(heads, jnp.int32(-1))
+        odds = jnp.exp(scores - scores.max(1, keepdims=True))
+        return ((odds * self.support[:, None]).sum(1) / odds.sum(1)).T
 
     def act(self, key: Array, state: NetworkState, obs: Any, allowed: Array) -> Choice:
         noise_key, key = jax.random.split(key)
@@ -203,23 +228,22 @@ class Rainbow:
             noise, (batch, weights, _), valuer = inputs
             best = masked_argmax(self.expected(self.heads(state.params, batch.next_obs)), batch.next_allowed)
             target = project(
-                chances=jax.nn.softmax(self.logits(valuer, best)),
+                chances=jax.nn.softmax(logits(valuer, best), axis=0).T,
                 locations=batch.reward[:, None] + batch.discount[:, None] * support,
                 atoms=support,
             )
 
             def loss(params: Weights) -> tuple[Array, tuple[Array, Array]]:
-                logits = self.logits(self.heads(params, batch.obs, noise), batch.action)
-                losses = optax.softmax_cross_entropy(logits, target)
+                taken = logits(self.heads(params, batch.obs, noise), batch.action)
+                losses = -(target.T * jax.nn.log_softmax(taken, axis=0)).sum(0)
                 return (weights * losses).mean(), (losses, target @ support)
 
             grads, seen = jax.grad(loss, has_aux=True)(state.params)
-            norm = jnp.sqrt(sum(jnp.vdot(leaf, leaf) for leaf in jax.tree.leaves(grads)))
-            grads = optax.tree.scale(jnp.minimum(1.0, self.gradient_clip / norm), grads)
+            grads = optax.tree.scale(jnp.minimum(1.0, self.gradient_clip / global_norm(grads)), grads)
             return deep.adam_step(state, grads, self.learning_rate), seen
 
         noise = draw_noise(key, state.params, self.updates)
-        valuers = valuers.reshape(self.updates, self.batch_size, -1)
+        valuers = jnp.moveaxis(valuers.reshape(-1, self.atoms, self.updates, self.batch_size), 2, 0)
         state, (losses, q) = lax.scan(step, state, (noise, lesson, valuers))
         report = Report(losses.mean(), q.mean(), Surprise(lesson.slots, losses))
         return deep.refresh_target(state, period=self.target_period, burst=self.updates), report

@@ -1,15 +1,19 @@
 """Double DQN and Rainbow against direct versions of their formulas."""
 
+import re
+
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 from scipy.special import log_softmax, softmax
 
 import csrl_jax as csrl
 from csrl_jax.experience import Shapes
-from csrl_jax.learners import deep, rainbow
+from csrl_jax.learners import deep, products, rainbow
 from csrl_jax.learners.dqn import masked_target
 from csrl_jax.prioritized import WeightedBatch
 from csrl_jax.replay import Batch
@@ -82,6 +86,43 @@ def test_dqn_matches_a_plain_version_with_optax(double, value_range, huber):
         np.testing.assert_array_equal(target, ours)
 
 
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(16, 8, 2), (2, 9, 7)])
+def test_each_form_of_the_products_gradient_is_the_plain_one(rows, inputs, outputs):
+    rng = np.random.default_rng(0)
+    shapes = (rows, inputs), (inputs, outputs), (rows, outputs)
+    x, kernel, grad = (rng.normal(size=shape).astype(np.float32) for shape in shapes)
+
+    @jax.jit
+    def ours(x, kernel):
+        y, pull = jax.vjp(lambda x, kernel: products.product(x, kernel, "float32"), x, kernel)
+        return y, *pull(grad)
+
+    for found, expected in zip(ours(x, kernel), (x @ kernel, grad @ kernel.T, x.T @ grad), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def dqn_gradient(learner, state):
+    after, _ = learner.update(KEY, state, batches(1))
+    assert {x.dtype.name for x in jax.tree.leaves(after[:4])} == {"float32"}
+    return ravel_pytree(after.mean)[0]
+
+
+def rainbow_heads(learner, state):
+    return learner.heads(state.params, batches(1).obs[0])
+
+
+@pytest.mark.parametrize(("kind", "compute"), [(csrl.DoubleDQN, dqn_gradient), (csrl.Rainbow, rainbow_heads)])
+def test_bfloat16_rounds_the_products_and_keeps_float32_sums(kind, compute):
+    exact = kind(hidden=(8,), batch_size=B, updates=1)
+    rounded, state, compute = exact.replace(precision="bfloat16"), start(exact), jax.jit(compute)
+    ours, reference = compute(rounded, state), compute(exact, state)
+    assert 1e-5 < np.linalg.norm(ours - reference) / np.linalg.norm(reference) < 0.05
+
+    module = compute.trace(rounded, state).lower(lowering_platforms=("cuda",)).as_text()
+    types = set(re.findall(r"dot_general.*x(\w+)>, tensor<\w+x(\w+)>\) -> tensor<\w+x(\w+)>", module))
+    assert types == {("bf16", "bf16", "f32")}
+
+
 def test_the_target_waits_for_its_period():
     state = deep.initial_state(jnp.ones(1), False)._replace(target=jnp.zeros(1))
     copies = [
@@ -117,6 +158,21 @@ def test_exploring_and_greedy_actions_are_allowed(learner):
     taken = np.asarray(actions(jax.random.split(KEY, 20 * B), lesson.obs, lesson.next_allowed))
     assert np.take_along_axis(lesson.next_allowed, taken, 1).all()
     assert (taken[:, 0] != taken[:, 2]).mean() > 0.3
+
+
+def test_rainbow_acts_under_the_same_noisy_network_that_it_trains():
+    learner = csrl.Rainbow(atoms=5, value_range=(-4.0, 4.0), **SIZES)
+    state, obs = start(learner)._replace(updates=jnp.int32(10**6)), batches(1).obs[0, :1]
+    noise = rainbow.draw_noise(jax.random.split(KEY)[0], state.params, 1)
+    values = softmax(plain_logits(state.params, obs, noise)[0], -1) @ np.linspace(-4, 4, 5)
+    choice = jax.jit(learner.act)(KEY, state, obs[0], np.ones(A, bool))
+    assert choice.action == values.argmax()
+    assert choice.value == pytest.approx(values.max(), abs=1e-4)
+
+
+def test_the_clipping_norm_is_the_euclidean_one():
+    tree = [np.array([[1.0, 2.0], [2.0, 0.0]]), np.array([-4.0]), np.full((1, 1, 1), 12.0)]
+    assert jax.jit(rainbow.global_norm)(tree) == pytest.approx(13)
 
 
 def plain_logits(weights, obs, noise=None):
@@ -167,6 +223,8 @@ RAINBOW_UPDATE = jax.jit(csrl.Rainbow.update)
         (csrl.DoubleDQN(learning_rate=float("nan")), "learner.learning_rate"),
         (csrl.DoubleDQN(replay_size=10), "training would never start"),
         (csrl.DoubleDQN(hidden=64), "tuple"),
+        (csrl.Rainbow(precision="float16"), "float32, bfloat16"),
+        (csrl.DoubleDQN(precision="bfloat16", network=nn.Dense(2)), "only to the default network"),
         (csrl.Rainbow(value_range=(1, 1)), "low < high"),
     ],
 )
