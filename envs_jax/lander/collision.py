@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,8 +12,8 @@ from envs_jax.lander import world
 from envs_jax.lander.vector import Scalar, Vec, clamp, maximum, minimum, select, stack, take
 
 FAR = 1e3
-# The furthest that a point can be from the pivot or a leg's centre and still touch the craft or that leg.
-_CRAFT_REACH = 1.14 + world.TOUCH_GAP
+# The furthest that a point can be from a body's centre of mass and still touch that body.
+_HULL_REACH = 0.73 + world.TOUCH_GAP
 _LEG_REACH = 0.28 + world.TOUCH_GAP
 _ALL_EDGES = (1 << world.NUM_EDGES) - 1
 
@@ -56,16 +57,19 @@ def edges_near(terrain: jax.Array, pivot: Vec, centre: Vec) -> Edge:
     return stack(edge(left, middle, (1 << index) >> 1), edge(middle, right, 1 << index))
 
 
-def within_reach(terrain: jax.Array, pivot: Vec) -> Scalar:
-    """Return false only if no part of the craft can be touching the ground."""
+def within_reach(terrain: jax.Array, centres: Sequence[Vec]) -> Scalar:
+    """Return false only if no body can be touching the ground, given the three centres of mass."""
 
-    def near_edge_below(x: Scalar) -> Scalar:
-        index = clamp(((x + world.WIDTH / 2) / world.EDGE_WIDTH).astype(jnp.int32), 0, world.NUM_EDGES - 1)
-        slope = (terrain[index + 1] - terrain[index]) / world.EDGE_WIDTH
-        above = pivot.y - terrain[index] - slope * (pivot.x + world.WIDTH / 2 - index * world.EDGE_WIDTH)
-        return above < _CRAFT_REACH * jnp.sqrt(1 + slope * slope)
+    def near_edge(centre: Vec, reach: float, side: int) -> Scalar:
+        x = (centre.x + world.WIDTH / 2) / world.EDGE_WIDTH
+        index = clamp(x + side * reach / world.EDGE_WIDTH, 0, world.NUM_EDGES - 1).astype(jnp.uint32)
+        height = terrain[index]
+        rise = terrain[index + 1] - height
+        above = maximum(centre.y - height - rise * (x - index), 0)
+        return above * above < reach**2 * (1 + (rise / world.EDGE_WIDTH) ** 2)
 
-    return functools.reduce(jnp.logical_or, [near_edge_below(pivot.x + i * _CRAFT_REACH) for i in (-1, 0, 1)])
+    bodies = zip(centres, (_HULL_REACH, _LEG_REACH, _LEG_REACH), strict=True)
+    return functools.reduce(jnp.logical_or, [near_edge(*body, side) for body in bodies for side in (-1, 1)])
 
 
 def hull_gap(edges: Edge, rotation: Vec) -> Scalar:

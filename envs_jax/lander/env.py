@@ -1,5 +1,6 @@
 """The task: Gymnasium's discrete LunarLander-v3 as a gymnax environment."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ from flax import struct
 from gymnax.environments import environment, spaces
 
 from envs_jax.lander import physics, world
-from envs_jax.lander.kernel import scalar_kernel
+from envs_jax.lander.kernel import scalar_kernel, where_needed
 from envs_jax.lander.vector import Scalar, Vec, rotation, select
 
 NOTHING, LEFT_ENGINE, MAIN_ENGINE, RIGHT_ENGINE = range(4)
@@ -44,6 +45,23 @@ class LunarLander(environment.Environment[LanderState, LanderParams]):
     @property
     def num_actions(self) -> int:
         return 4
+
+    @functools.partial(jax.jit, static_argnames="self")
+    def step(
+        self, key: jax.Array, state: LanderState, action: Scalar, params: LanderParams | None = None
+    ) -> tuple[jax.Array, LanderState, jax.Array, jax.Array, jax.Array, dict[str, Any]]:
+        """As gymnax's `step`, but a reset is computed only when an episode has ended."""
+        params = self.default_params if params is None else params
+
+        def restart(key: jax.Array, gravity: Scalar) -> tuple[jax.Array, LanderState]:
+            return self.reset_env(jax.random.fold_in(key, 1), LanderParams(gravity=gravity))
+
+        last, state, reward, terminated, _ = self.step_env(key, state, action, params)
+        truncated = self.is_truncated(state, params)
+        obs, state = where_needed(restart)(terminated | truncated, (last, state), key, params.gravity)
+        obs, state = jax.lax.stop_gradient((obs, state))
+        info = {"terminated": terminated, "truncated": truncated, "final_observation": last}
+        return obs, state, reward, terminated, truncated, info
 
     def reset_env(self, key: jax.Array, params: LanderParams) -> tuple[jax.Array, LanderState]:
         draws = _uniform(key, 9)
@@ -142,16 +160,27 @@ def _launch(push: Vec, gravity: Scalar) -> physics.Craft:
     )
 
 
-@scalar_kernel
-def _transition(
-    before: physics.Craft, terrain: jax.Array, action: Scalar, dispersion: jax.Array, gravity: Scalar
-) -> tuple[jax.Array, physics.Craft, jax.Array, jax.Array]:
+def _fly(
+    before: physics.Craft,
+    terrain: jax.Array,
+    action: Scalar,
+    dispersion: jax.Array,
+    gravity: Scalar,
+    *,
+    aloft: bool,
+) -> tuple[Scalar, tuple[jax.Array, physics.Craft, jax.Array, jax.Array]]:
+    """Return whether the ground can matter to this step, and `(obs, craft, reward, terminated)`."""
     thrust, nozzle = _engine(action, before.angles[0], Vec(dispersion[0], dispersion[1]))
-    craft = physics.advance(before, terrain, thrust=thrust, nozzle=nozzle, gravity=gravity)
+    craft, low = physics.advance(before, terrain, thrust=thrust, nozzle=nozzle, gravity=gravity, aloft=aloft)
     fuel = jnp.where(action == MAIN_ENGINE, 0.3, jnp.where(action == NOTHING, 0.0, 0.03))
     reward = _shaping(craft) - _shaping(before) - fuel
     reward = jnp.where(craft.asleep, 100, jnp.where(_lost(craft), -100, reward))
-    return jnp.stack(_readings(craft)), craft, reward, _lost(craft) | craft.asleep
+    return low, (jnp.stack(_readings(craft)), craft, reward, _lost(craft) | craft.asleep)
+
+
+_transition = scalar_kernel(
+    lambda *args: _fly(*args, aloft=False)[1], shortcut=functools.partial(_fly, aloft=True)
+)
 
 
 def _engine(action: Scalar, angle: Scalar, dispersion: Vec) -> tuple[Vec, Vec]:

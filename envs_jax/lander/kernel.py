@@ -1,5 +1,10 @@
-"""Run a scalar function full of branches and short loops as one CPU kernel."""
+"""Run scalar code full of branches and short loops quickly on a CPU, alone or in a batch.
 
+Left alone, XLA's CPU runtime launches a kernel for every few scalars, and `vmap` runs both sides of every
+branch. Other devices get an ordinary `vmap`. The results are the same either way, to rounding.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,42 +12,98 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 
+Function = Callable[..., Any]
 
-def scalar_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `function`, compiled whole on a CPU, where `vmap` becomes a loop inside that kernel.
 
-    Left alone, XLA's CPU runtime launches a kernel for every few scalars, and `vmap` runs both sides of every
-    branch. The loop lets each craft in a batch skip the contacts that it does not have. Other devices get an
-    ordinary `vmap`. The results are the same either way, to rounding.
+def scalar_kernel(function: Function, *, shortcut: Function) -> Function:
+    """Return `function`, compiled as one kernel on a CPU. It must use every scalar among its arguments.
 
-    `function` must use every leaf of its arguments: XLA aborts on a kernel with an unused parameter.
+    `shortcut` takes the same arguments, has no branches, and returns `(wrong, result)`. A batch runs it
+    vectorised, and then `function` on only those members for which it is wrong.
     """
     function = jax.jit(function)
 
-    def in_turn(*args: Any) -> Any:
-        return jax.lax.map(lambda one: function(*one), args)
-
-    @jax.custom_batching.custom_vmap
     def single(*args: Any) -> Any:
         return jax.lax.platform_dependent(*args, cpu=_whole(function), default=function)
 
-    @single.def_vmap
-    def batched(size: int, is_batched: list[Any], *args: Any) -> tuple[Any, Any]:
+    def on_cpu(*args: Any) -> Any:
+        return _redo(function, *_whole(jax.vmap(shortcut))(*args), *args)
+
+    return _with_batching(single, cpu=on_cpu, default=jax.vmap(function))
+
+
+def where_needed(function: Function) -> Function:
+    """Return a function of `(needed, old, *args)` that gives `function(*args)` if `needed`, else `old`."""
+
+    def single(needed: jax.Array, old: Any, *args: Any) -> Any:
+        return jax.lax.cond(needed, lambda: function(*args), lambda: old)
+
+    return _with_batching(single, cpu=functools.partial(_redo, function), default=jax.vmap(single))
+
+
+def _with_batching(single: Function, *, cpu: Function, default: Function) -> Function:
+    """Return `single`, which `vmap` replaces by `cpu` or `default`. Nested `vmap`s become one batch."""
+
+    def merged(*args: Any) -> Any:
+        shape = jax.tree.leaves(args)[0].shape[:2]
+        out = batch(*jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), args))
+        return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), out)
+
+    batch = _vmap_as(lambda *args: jax.lax.platform_dependent(*args, cpu=cpu, default=default), merged)
+    return _vmap_as(single, batch)
+
+
+def _vmap_as(function: Function, mapped: Function) -> Function:
+    """Return `function`, whose `vmap` calls `mapped` with a leading axis on every argument."""
+    wrapped = jax.custom_batching.custom_vmap(function)
+
+    @wrapped.def_vmap
+    def rule(size: int, is_batched: list[Any], *args: Any) -> tuple[Any, Any]:
         args = jax.tree.map(
-            lambda leaf, mapped: leaf if mapped else jnp.broadcast_to(leaf, (size, *jnp.shape(leaf))),
+            lambda leaf, batched: leaf if batched else jnp.broadcast_to(leaf, (size, *jnp.shape(leaf))),
             args,
             tuple(is_batched),
         )
-        out = jax.lax.platform_dependent(*args, cpu=_whole(in_turn), default=jax.vmap(function))
+        out = mapped(*args)
         return out, jax.tree.map(lambda _: True, out)
 
-    return single
+    return wrapped
 
 
-def _whole(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark a call as XLA marks the small loops that it compiles whole."""
+def _redo(function: Function, needed: jax.Array, results: Any, *args: Any) -> Any:
+    """Overwrite a batch's `results` with `function`'s wherever `needed: bool[N]`, in turn, in one kernel."""
+    size = len(needed)
+
+    def loop(needed: jax.Array, results: Any, args: Any) -> Any:
+        def seek(start: jax.Array) -> jax.Array:
+            return jax.lax.while_loop(lambda i: (i < size) & ~needed[i], lambda i: i + 1, start)
+
+        def visit(carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+            i, results = carry
+            new = function(*jax.tree.map(lambda leaf: leaf[i], args))
+            return seek(i + 1), jax.tree.map(
+                lambda leaf, one: jax.lax.dynamic_update_index_in_dim(leaf, one, i, 0), results, new
+            )
+
+        return jax.lax.while_loop(lambda carry: carry[0] < size, visit, (seek(jnp.uint32(0)), results))[1]
+
+    return _whole(loop)(needed, results, args)
+
+
+def _whole(function: Function) -> Function:
+    """Mark a call as XLA marks the small loops that it compiles whole.
+
+    XLA aborts on such a kernel if a parameter is unused. So it reads each array once more, and barriers stop
+    constant arguments from moving in and results from being pruned.
+    """
+
+    @jax.jit
+    def kernel(*args: Any) -> Any:
+        return function(*args), [leaf.ravel()[:1] for leaf in jax.tree.leaves(args) if leaf.ndim]
 
     def call(*args: Any) -> Any:
-        return set_xla_metadata(jax.jit(function)(*args), xla_cpu_small_call="true", inlineable="false")
+        out = kernel(*jax.lax.optimization_barrier(args))
+        out = set_xla_metadata(out, xla_cpu_small_call="true", inlineable="false")
+        return jax.lax.optimization_barrier(out)[0]
 
     return call

@@ -113,9 +113,9 @@ class Linkage(NamedTuple):
     def relax_joint(self, motion: Motion, leg: Scalar, joint: Joint, torque: Scalar) -> tuple[Motion, Scalar]:
         """Solve one leg's joint alone. Return the motion and the joint's total impulse."""
         error = opening(motion.angular, leg) - joint.target + joint.softness * torque
-        mass = 1 / (opening(self.joint_response(leg), leg) + joint.softness)
-        new_torque = clamp(torque - error * mass, joint.low, joint.high)
-        return self.turn_joint(motion, leg, new_torque - torque), new_torque
+        give = opening(self.joint_response(leg), leg) + joint.softness
+        twist = _cancel(error, give, joint.low - torque, joint.high - torque)
+        return self.turn_joint(motion, leg, twist), torque + twist
 
     def relax(
         self,
@@ -143,21 +143,21 @@ class Linkage(NamedTuple):
         row_give = row.impulse.dot(row.response) + softness
         joint_give = opening(self.joint_response(leg), leg) + joint.softness
         coupling = opening(row.response.angular, leg)
-        # Reciprocals do not wait for `motion`, which keeps slow divisions off the solver's critical path.
-        pair_mass, joint_mass, row_mass = (
-            1 / (joint_give * row_give - coupling**2),
-            1 / joint_give,
-            1 / row_give,
-        )
+        row_range = bounds[0] - impulse, bounds[1] - impulse
 
-        held = (
-            clamp(impulse + (coupling * joint_error - joint_give * row_error) * pair_mass, *bounds) - impulse
-        )
-        new_torque = clamp(torque - (joint_error + coupling * held) * joint_mass, joint.low, joint.high)
-        new_impulse = clamp(impulse - (row_error + coupling * (new_torque - torque)) * row_mass, *bounds)
+        pair_error = joint_give * row_error - coupling * joint_error
+        held = _cancel(pair_error, joint_give * row_give - coupling**2, *row_range)
+        twist = _cancel(joint_error + coupling * held, joint_give, joint.low - torque, joint.high - torque)
+        push = _cancel(row_error + coupling * twist, row_give, *row_range)
+        return self.turn_joint(motion.plus(row.response, push), leg, twist), impulse + push, torque + twist
 
-        motion = self.turn_joint(motion.plus(row.response, new_impulse - impulse), leg, new_torque - torque)
-        return motion, new_impulse, new_torque
+
+def _cancel(error: Scalar, give: Scalar, low: Scalar, high: Scalar) -> Scalar:
+    """Return the impulse between two bounds that best cancels `error`, where a unit of it adds `give`.
+
+    The division comes last because XLA stores a quotient. Anything cheaper it recomputes for every use.
+    """
+    return clamp(-error, low * give, high * give) / give
 
 
 def opening(angular: Sequence[Scalar], leg: Scalar) -> Scalar:

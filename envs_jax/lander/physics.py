@@ -9,13 +9,14 @@ import jax.numpy as jnp
 
 from envs_jax.lander import collision, world
 from envs_jax.lander.linkage import Joint, Linkage, Motion, Row, mass_average, opening
-from envs_jax.lander.vector import Scalar, Vec, minimum, rotation, select, take
+from envs_jax.lander.vector import Scalar, Vec, minimum, rotation, select, table
 
 _LEGS = range(2)
 _FLIGHT_SWEEPS = 3
 _MAX_SWEEPS = 12
 _TOLERANCE = 5e-3  # On the sum of one sweep's changes to the impulses. The craft's weight is 1 per step.
 _UNBOUNDED = 1e6
+_ROUNDING = 1e-5
 
 # Box2D's 180 sweeps leave a motor short of its speed, in proportion to the change in its impulse: by 0.4%
 # in flight, and by so much under the hull's weight that the leg acts as a spring. With w the joint's rate per
@@ -91,13 +92,18 @@ def airborne(
     )
 
 
-def advance(craft: Craft, terrain: jax.Array, *, thrust: Vec, nozzle: Vec, gravity: Scalar) -> Craft:
-    """Apply the impulse `thrust` to the hull at `nozzle`, relative to the pivot, and let one step pass."""
+def advance(
+    craft: Craft, terrain: jax.Array, *, thrust: Vec, nozzle: Vec, gravity: Scalar, aloft: bool
+) -> tuple[Craft, Scalar]:
+    """Apply the impulse `thrust` to the hull at `nozzle`, relative to the pivot, and let one step pass.
+
+    Also return whether the ground can matter to this step. With `aloft` it is ignored, and nothing branches.
+    """
     linkage = Linkage.posed([rotation(angle) for angle in craft.angles])
     velocity = linkage.project(craft.velocities, craft.spins)
     velocity = velocity.plus(linkage.row(0, point=nozzle, direction=thrust).response, 1)
     velocity = velocity._replace(linear=velocity.linear + Vec(0, gravity * world.DT))
-    velocity, craft = _solve_velocity(linkage, velocity, craft)
+    velocity, craft = _solve_velocity(linkage, velocity, craft, aloft)
 
     speed = jnp.sqrt(velocity.linear.dot(velocity.linear))
     velocity = velocity._replace(linear=velocity.linear * minimum(1, world.MAX_SPEED / speed))
@@ -112,7 +118,7 @@ def advance(craft: Craft, terrain: jax.Array, *, thrust: Vec, nozzle: Vec, gravi
         spins=velocity.angular,
         rest_time=jnp.where(still, craft.rest_time + world.DT, 0),
     )
-    return _move(craft, linkage.arms, terrain)
+    return _move(craft, linkage.arms, terrain, aloft)
 
 
 def _no_contacts() -> Contacts:
@@ -128,7 +134,7 @@ def _joint(craft: Craft, leg: int) -> Joint:
     """Fold a leg's motor and its two limits into one bounded constraint."""
     angle, torque = opening(craft.angles, leg), craft.torques[leg]
     closed, splayed = angle <= world.MIN_OPENING, angle >= world.MAX_OPENING
-    stopped = closed | (splayed & (torque <= -world.MOTOR_IMPULSE))
+    stopped = closed | (splayed & (torque <= _ROUNDING - world.MOTOR_IMPULSE))
     softness = jnp.where(_per_leg(craft.contacts.bit, leg) > 0, _SOFTNESS_ON_GROUND, _SOFTNESS_IN_FLIGHT)
     return Joint(
         target=jnp.where(stopped, 0, world.MOTOR_SPEED + softness * torque),
@@ -145,25 +151,38 @@ class _Solution(NamedTuple):
     friction: jax.Array
 
 
-def _solve_velocity(linkage: Linkage, velocity: Motion, craft: Craft) -> tuple[Motion, Craft]:
+def _solve_velocity(linkage: Linkage, velocity: Motion, craft: Craft, aloft: bool) -> tuple[Motion, Craft]:
     """Run projected Gauss-Seidel over joints, support and friction, from the last step's impulses."""
-    contacts = craft.contacts
     joints = [_joint(craft, leg) for leg in _LEGS]
     for leg in _LEGS:
         velocity = linkage.turn_joint(velocity, leg, craft.torques[leg])
+    start = _Solution(velocity, craft.torques, craft.contacts.support, craft.contacts.friction)
 
-    def sweep_joints(now: _Solution) -> _Solution:
-        velocity, right = linkage.relax_joint(now.velocity, 0, joints[0], now.torques[0])
-        velocity, left = linkage.relax_joint(velocity, 1, joints[1], now.torques[1])
-        return now._replace(velocity=velocity, torques=(right, left))
+    def in_flight() -> _Solution:
+        now = start
+        for _ in range(_FLIGHT_SWEEPS):
+            now = _sweep_joints(linkage, joints, now)
+        return now
 
-    def in_flight(now: _Solution) -> _Solution:
-        return jax.lax.fori_loop(0, _FLIGHT_SWEEPS, lambda _, now: sweep_joints(now), now)
+    def on_ground() -> _Solution:
+        return _solve_contacts(linkage, joints, craft.contacts, start)
 
-    def rows(slot: Scalar) -> tuple[Row, Row]:
-        point, normal = take((contacts.point, contacts.normal), slot)
-        row = functools.partial(linkage.row, 1 + slot // 2, point=point)
-        return row(direction=normal), row(direction=normal.perp())
+    end = in_flight() if aloft else jax.lax.cond(craft.contacts.bit.any(), on_ground, in_flight)
+    contacts = craft.contacts._replace(support=end.support, friction=end.friction)
+    return end.velocity, craft._replace(torques=end.torques, contacts=contacts)
+
+
+def _sweep_joints(linkage: Linkage, joints: list[Joint], now: _Solution) -> _Solution:
+    velocity, right = linkage.relax_joint(now.velocity, 0, joints[0], now.torques[0])
+    velocity, left = linkage.relax_joint(velocity, 1, joints[1], now.torques[1])
+    return now._replace(velocity=velocity, torques=(right, left))
+
+
+def _solve_contacts(linkage: Linkage, joints: list[Joint], contacts: Contacts, start: _Solution) -> _Solution:
+    legs = jnp.arange(4) // 2
+    row = functools.partial(linkage.row, 1 + legs, point=contacts.point)
+    rows = row(direction=contacts.normal), row(direction=contacts.normal.perp())
+    in_slot = table((*rows, select(legs == 0, *joints), start.support, start.friction))
 
     def each_contact(update: Callable[[Scalar, Any], Any], value: Any) -> Any:
         def visit(slot: Scalar, value: Any) -> Any:
@@ -172,13 +191,12 @@ def _solve_velocity(linkage: Linkage, velocity: Motion, craft: Craft) -> tuple[M
         return jax.lax.fori_loop(jnp.uint32(0), jnp.uint32(4), visit, value)
 
     def warm_start(slot: Scalar, velocity: Motion) -> Motion:
-        normal, tangent = rows(slot)
-        velocity = velocity.plus(normal.response, contacts.support[slot])
-        return velocity.plus(tangent.response, contacts.friction[slot])
+        normal, tangent, _, support, friction = in_slot(slot)
+        return velocity.plus(normal.response, support).plus(tangent.response, friction)
 
     def relax_contact(slot: Scalar, now: _Solution) -> _Solution:
-        leg, (normal, tangent) = slot // 2, rows(slot)
-        joint, torque = select(leg == 0, *zip(joints, now.torques, strict=True))
+        leg, (normal, tangent, joint, _, last_friction) = slot // 2, in_slot(slot)
+        torque = select(leg == 0, *now.torques)
         relax = functools.partial(linkage.relax, leg=leg, joint=joint)
         velocity, support, torque = relax(
             now.velocity,
@@ -192,7 +210,7 @@ def _solve_velocity(linkage: Linkage, velocity: Motion, craft: Craft) -> tuple[M
         velocity, friction, torque = relax(
             velocity,
             row=tangent,
-            target=_SOFTNESS_OF_GRIP * contacts.friction[slot],
+            target=_SOFTNESS_OF_GRIP * last_friction,
             softness=_SOFTNESS_OF_GRIP,
             bounds=(-grip, grip),
             impulse=now.friction[slot],
@@ -206,22 +224,16 @@ def _solve_velocity(linkage: Linkage, velocity: Motion, craft: Craft) -> tuple[M
 
     def sweep(carry: tuple[_Solution, Scalar, Scalar]) -> tuple[_Solution, Scalar, Scalar]:
         old, count, _ = carry
-        new = each_contact(relax_contact, sweep_joints(old))
+        new = each_contact(relax_contact, _sweep_joints(linkage, joints, old))
         change = (abs(new.support - old.support) + abs(new.friction - old.friction)).sum()
         change += sum(abs(new.torques[leg] - old.torques[leg]) for leg in _LEGS)
         return new, count + 1, (change > _TOLERANCE) & (count + 1 < _MAX_SWEEPS)
 
-    def on_ground(now: _Solution) -> _Solution:
-        now = now._replace(velocity=each_contact(warm_start, now.velocity))
-        return jax.lax.while_loop(lambda carry: carry[2], sweep, (now, 0, True))[0]
-
-    start = _Solution(velocity, craft.torques, contacts.support, contacts.friction)
-    end = jax.lax.cond(contacts.bit.any(), on_ground, in_flight, start)
-    contacts = contacts._replace(support=end.support, friction=end.friction)
-    return end.velocity, craft._replace(torques=end.torques, contacts=contacts)
+    warm = start._replace(velocity=each_contact(warm_start, start.velocity))
+    return jax.lax.while_loop(lambda carry: carry[2], sweep, (warm, 0, True))[0]
 
 
-def _move(craft: Craft, arms: tuple[Vec, ...], terrain: jax.Array) -> Craft:
+def _move(craft: Craft, arms: tuple[Vec, ...], terrain: jax.Array, aloft: bool) -> tuple[Craft, Scalar]:
     """Move each body in a straight line, rejoin them at the pivot, and lift the legs out of the ground."""
     angles = tuple(angle + spin * world.DT for angle, spin in zip(craft.angles, craft.spins, strict=True))
     rotations = [rotation(angle) for angle in angles]
@@ -269,11 +281,12 @@ def _move(craft: Craft, arms: tuple[Vec, ...], terrain: jax.Array) -> Craft:
     def clear(shift: Motion) -> tuple[Motion, Contacts, jax.Array, Scalar]:
         return shift, _no_contacts(), jnp.zeros(4, jnp.int32), jnp.float32(collision.FAR)
 
-    shift, contacts, struck, hull_gap = jax.lax.cond(
-        collision.within_reach(terrain, pivot), near_ground, clear, shift
+    near = collision.within_reach(terrain, [pivot + arm for arm in linkage.arms])
+    shift, contacts, struck, hull_gap = (
+        clear(shift) if aloft else jax.lax.cond(near, near_ground, clear, shift)
     )
     edges, grounded = zip(*(_sense(craft, leg, _per_leg(struck, leg)) for leg in _LEGS), strict=True)
-    return craft._replace(
+    moved = craft._replace(
         pivot=pivot + linkage.at_pivot(shift),
         angles=tuple(angle + turn for angle, turn in zip(angles, shift.angular, strict=True)),
         contacts=contacts,
@@ -282,6 +295,7 @@ def _move(craft: Craft, arms: tuple[Vec, ...], terrain: jax.Array) -> Craft:
         hull_touching=hull_gap <= world.TOUCH_GAP,
         crashed=craft.crashed | craft.hull_touching | (hull_gap < world.IMPACT_GAP),
     )
+    return moved, near | craft.contacts.bit.any()
 
 
 def _nearest_limit(angle: Scalar) -> Joint:

@@ -1,6 +1,7 @@
 """Plane vectors held as two scalars, and helpers for pytrees of scalars."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -69,6 +70,16 @@ def stack(*trees: Any) -> Any:
 
 def take(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def table(tree: Any) -> Callable[[Scalar], Any]:
+    """Return `take(tree, index)` as a function of the index, reading from one array of all the leaves.
+
+    On a CPU, each turn of a loop copies a pointer to every array that the loop closes over.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    stacked = jnp.stack(leaves)
+    return lambda index: jax.tree.unflatten(structure, list(stacked[:, index]))
 
 
 def minimum(a: Scalar, b: Scalar) -> Scalar:

@@ -69,10 +69,23 @@ def test_scalar_kernel_batches_like_vmap():
     def halvings(x, floor):
         return jax.lax.while_loop(lambda c: c[0] > floor, lambda c: (c[0] / 2, c[1] + 1), (x, jnp.int32(0)))
 
-    nested = jax.vmap(jax.vmap(scalar_kernel(halvings), (0, None)), (None, 0))
+    kernel = scalar_kernel(halvings, shortcut=lambda x, floor: (x > floor, (x, jnp.int32(0))))
+    nested = jax.vmap(jax.vmap(kernel, (0, None)), (None, 0))
     rest, count = jax.jit(nested)(jnp.array([1.0, 5.0, 16.0]), jnp.array([1.0, 4.0]))
     np.testing.assert_array_equal(count, [[0, 3, 4], [0, 1, 2]])
     np.testing.assert_array_equal(rest, [[1, 0.625, 1], [1, 2.5, 4]])
+
+
+def test_a_batch_resets_only_the_episodes_that_end():
+    keys, times = jax.random.split(KEY, 5), jnp.array([999, 0, 999, 999, 5])
+    state = jax.vmap(ENV.reset)(keys)[1].replace(time=times)
+    obs, after, *_, info = jax.jit(jax.vmap(ENV.step, (0, 0, None, None)))(keys, state, 2, PARAMS)
+    np.testing.assert_array_equal(after.time, [0, 1, 0, 0, 6])
+    np.testing.assert_array_equal((obs != info["final_observation"]).any(axis=1), times == 999)
+    for i, key in enumerate(keys):
+        alone = ENV.step(key, jax.tree.map(lambda leaf, i=i: leaf[i], state), 2, PARAMS)
+        np.testing.assert_allclose(obs[i], alone[0], atol=1e-5)
+        np.testing.assert_allclose(after.terrain[i], alone[1].terrain, atol=1e-5)
 
 
 def test_bad_gravity_is_refused():
