@@ -98,7 +98,7 @@ class Cluster:
             "max_retries": 0,
             "runtime_env": {"env_vars": variables},
         }
-        self._task = ray.remote(**options, _generator_backpressure_num_objects=_BACKLOG)(_play_batch)
+        self._task = ray.remote(**options | {"_generator_backpressure_num_objects": _BACKLOG})(_play_batch)
         if unit == "GPU":
             self._platform, memory = _get(ray.remote(**options)(_describe_gpu).remote(self._versions))
             self._memory = min(memory, *(int(node.get("memory", 0) / node[unit]) for node in nodes))
@@ -119,7 +119,7 @@ class Cluster:
         task = self._task.options(memory=batch_bytes(program))
         stream: Any = task.remote(self._versions, self._parcels[program], job)
         del job
-        structure = jax.tree.structure(program.state_spec)
+        structure: Any = jax.tree.structure(program.state_spec)
         try:
             while not (stop and stop.is_set()):
                 if ray.wait([stream], timeout=_POLL_SECONDS, fetch_local=False)[0]:

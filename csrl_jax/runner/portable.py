@@ -29,7 +29,8 @@ class Parcel(NamedTuple):
 
 def pack(program: Program, platform: str, evaluate: int) -> Parcel:
     """Trace a program for `platform`, which this machine need not have."""
-    settings, state = jax.tree.structure(program.example), jax.tree.structure(program.state_spec)
+    settings: Any = jax.tree.structure(program.example)
+    state: Any = jax.tree.structure(program.state_spec)
     chunk, (*trees, episodes, rounds) = program.chunk()
 
     def export(function: Callable[..., Any], *specs: Any) -> bytes:
@@ -62,7 +63,7 @@ def pack(program: Program, platform: str, evaluate: int) -> Parcel:
 
 
 def _load(serialised: bytes, **options: Any) -> Any:
-    exported = jax.export.deserialize(bytearray(serialised))
+    exported: Any = jax.export.deserialize(bytearray(serialised))
     specs, _ = exported.in_tree.unflatten([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in exported.in_avals])
     return jax.jit(exported.call, **options).lower(*specs).compile()
 

@@ -16,7 +16,7 @@ from csrl_jax.runner.methods import DEFAULTS, Lane, Method, fill, grid_axes, mak
 from csrl_jax.runner.plan import results_bytes
 from csrl_jax.selection import Selector
 
-_ADDRESS = re.compile(r"auto|([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}")
+_ADDRESS = re.compile(r"([\w.-]+|\[[\da-fA-F:]+\]):(?P<port>\d{1,5})")
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,10 @@ def check_request(
     check_count("evaluate", evaluate, 0)
     if batch is not None:
         check_count("batch", batch)
-    if cluster is not None and not (isinstance(cluster, str) and _ADDRESS.fullmatch(cluster)):
-        raise InputError(f'`cluster` must be "auto" or the "host:port" of a Ray head node, not {cluster!r}.')
+    if cluster not in (None, "auto"):
+        address = isinstance(cluster, str) and _ADDRESS.fullmatch(cluster)
+        if not address or not 0 < int(address["port"]) < 2**16:
+            raise InputError(f'`cluster` must be "auto" or the "host:port" of a Ray head, not {cluster!r}.')
     if return_range is not None:
         check_range("return_range", return_range)
     params = env.default_params if env_params is None else env_params
