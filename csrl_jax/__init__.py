@@ -3,6 +3,7 @@
 from csrl_jax.agent.agent import Agent
 from csrl_jax.audit import check_rules
 from csrl_jax.callbacks import log_scalars
+from csrl_jax.deployment import Budget
 from csrl_jax.elimination import Elimination
 from csrl_jax.errors import InputError, SweepWarning
 from csrl_jax.export import load_policy
@@ -24,6 +25,7 @@ __all__ = [
     "UCB",
     "UCRL",
     "Agent",
+    "Budget",
     "DoubleDQN",
     "Elimination",
     "InputError",

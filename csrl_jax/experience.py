@@ -46,7 +46,11 @@ class Transition(NamedTuple):
 
 
 class Memory(Protocol):
-    """The one store of experience per seed: a replay buffer, or a model's statistics."""
+    """The one store of experience per seed: a replay buffer, or a model's statistics.
+
+    It may also have `information(store) -> float[]`, which grows like a log-determinant of what it
+    has seen. A `Budget` on the `"information"` schedule follows that, or else the log of the steps.
+    """
 
     def init(self) -> Any:
         """The empty store."""

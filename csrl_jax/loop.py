@@ -16,7 +16,6 @@ from csrl_jax.experience import Transition
 from csrl_jax.learners.protocol import Choice, at_step
 from csrl_jax.problem import Outcome, Problem
 from csrl_jax.rules import View
-from csrl_jax.selection import UCB
 from csrl_jax.team import Bandit, Episode, Learners, Stream, Team, new_episode
 
 LOG_SIZE = 1024
@@ -57,7 +56,10 @@ def first_world(view: View, allowed: Array, empty: Array) -> World:
 
 
 class State(NamedTuple):
-    """Everything that a seed needs to go on. A checkpoint is this tree."""
+    """Everything that a seed needs to go on. A checkpoint is this tree.
+
+    Under a budget, `copies` are the deep learners' states as they were last deployed.
+    """
 
     steps: Array
     status: Array
@@ -65,6 +67,12 @@ class State(NamedTuple):
     bandit: Bandit
     learners: Learners
     store: Any
+    copies: Any
+
+    @property
+    def actor(self) -> Any:
+        """The state with which the chosen learner acts."""
+        return take(self.learners.states if self.copies is None else self.copies, self.bandit.chosen)
 
 
 class Record(NamedTuple):
@@ -79,12 +87,13 @@ class Record(NamedTuple):
     dropped: Any
     fallbacks: Any
     switches: Any
+    deployment: Any
     loss: Any
     q: Any
 
     @classmethod
     def from_rows(cls, rows: Any) -> "Record":
-        """Columns by name, from the rows `float[E, 9 + 2K]` that `Loop.run` gives."""
+        """Columns by name, from the rows `float[E, 10 + 2K]` that `Loop.run` gives."""
         scalars, size = len(cls._fields) - 2, (rows.shape[1] - len(cls._fields) + 2) // 2
         return cls._make([*rows[:, :scalars].T, rows[:, scalars:-size], rows[:, -size:]])
 
@@ -107,7 +116,9 @@ class Loop:
         return first_world(view, *self._masks(view))
 
     def init(self) -> State:
-        return State(jnp.int32(0), jnp.int32(Status.HEALTHY), self.reset(jnp.int32(0)), *self.team.init())
+        zero, (bandit, learners, store) = jnp.int32(0), self.team.init()
+        copies = self.team.first_copies(learners)
+        return State(zero, jnp.int32(Status.HEALTHY), self.reset(zero), bandit, learners, store, copies)
 
     def step(
         self, actor: Any, k: Array, world: World, store: Any, steps: Array, keep: Array
@@ -179,13 +190,13 @@ class Loop:
         team, world, k, reports = self.team, state.world, state.bandit.chosen, state.learners.reports
         final = self.choose(actor, k, world, state.steps)
         bootstrap = jnp.where(world.terminated | ~world.allowed[k].any(), 0.0, final.bootstrap)
+        information = team.information(state.store, state.steps)
 
         def judge(_: tuple[()]) -> tuple[Bandit, Array]:
-            return team.conclude(state.bandit, world.episode, reports, bootstrap)
+            bandit, episode = state.bandit, world.episode
+            return team.conclude(bandit, episode, reports, bootstrap=bootstrap, information=information)
 
-        # Another selector may sort or scatter, which a single kernel cannot.
-        fused = self._scalar and type(team.settings.selector) is UCB
-        bandit, delta = (as_one_kernel(judge) if fused else judge)(())
+        bandit, delta = (as_one_kernel(judge) if self._scalar else judge)(())
 
         def greedy(obs: Any, step: Any = None) -> Array:
             now = at_step(team.learner, actor, step)
@@ -203,6 +214,7 @@ class Loop:
             dropped=~bandit.active[k],
             fallbacks=world.fallbacks,
             switches=reports.switches.sum(),
+            deployment=state.bandit.deployment.number if team.settings.budget else 0,
             loss=reports.loss,
             q=reports.q,
         )
@@ -239,8 +251,10 @@ class Loop:
             live = is_live(state) & ~self._stuck(state.world)
             now = live & team.is_update_time(state.world.episode, state.steps)
             learners, store = team.learn(state.bandit, state.learners, state.store, state.steps, now)
-            actor = take(learners.states, state.bandit.chosen)
-            state = self.play(state._replace(learners=learners, store=store), actor, live)
+            starts = live & (state.world.episode.steps == 0)
+            copies = team.freeze(state.bandit, learners, state.copies, starts)
+            state = state._replace(learners=learners, store=store, copies=copies)
+            state = self.play(state, state.actor, live)
             return state._replace(status=self.diagnose(state)), done + 1
 
         def has_ended(state: State) -> Array:
@@ -254,7 +268,7 @@ class Loop:
             state, done = lax.while_loop(
                 lambda now: goes_on(*now) & ~strategy.anywhere(has_ended(now[0])), one_round, (state, done)
             )
-            actor = take(state.learners.states, state.bandit.chosen)
+            actor = state.actor
             world, bandit, row = strategy.when(
                 has_ended(state), lambda _: self.finish(state, actor), (state.world, state.bandit, blank)
             )

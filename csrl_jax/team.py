@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from csrl_jax import selection
+from csrl_jax import deployment, selection
 from csrl_jax.control import Strategy, put, take
 from csrl_jax.elimination import Elimination, Errors
 from csrl_jax.experience import Memory, Shapes, Transition
@@ -44,7 +44,7 @@ def stream_key(seed: Array, stream: Stream, count: Array | int) -> Array:
 class Settings(NamedTuple):
     """What the user chose for one lane. Every leaf is traced.
 
-    `return_range` is `float[2]`, infinite where it is not known.
+    `return_range` is `float[2]`, infinite where it is not known. `budget` is None for no limit.
     """
 
     seed: Any
@@ -52,6 +52,7 @@ class Settings(NamedTuple):
     selector: Selector
     elimination: Elimination
     return_range: Any
+    budget: deployment.Terms | None = None
 
 
 class Bandit(NamedTuple):
@@ -64,6 +65,7 @@ class Bandit(NamedTuple):
         recent: `float[K]`, a moving average of returns, which names the best policy at the end.
         worth: `float[K]`, the exact value of each learner's policy when it was last computed.
         appraised: `int[K]`, the number of the plan that `worth` belongs to; 0 for none.
+        deployment: under a budget, the `Deployment` in force.
     """
 
     chosen: Array
@@ -74,6 +76,7 @@ class Bandit(NamedTuple):
     appraised: Array
     tally: Tally
     selector: Any
+    deployment: Any
 
     @property
     def episodes(self) -> Array:
@@ -153,13 +156,16 @@ class Team:
             appraised=jnp.zeros(size, jnp.int32),
             tally=selection.empty_tally(size, self.settings.return_range),
             selector=self.settings.selector.init(size),
+            deployment=self.settings.budget and deployment.first(self.settings.budget, size),
         )
         return self.select(bandit), Learners(states, reports), store
 
     def select(self, bandit: Bandit) -> Bandit:
         """Choose the learner of the next episode."""
-        scores = self.settings.selector.scores(bandit.selector, bandit.tally)
         key = self.key(Stream.SELECT, bandit.episodes)
+        if bandit.deployment:
+            return bandit._replace(chosen=bandit.deployment.next_learner(key, bandit.tally.uses))
+        scores = self.settings.selector.scores(bandit.selector, bandit.tally)
         chosen = selection.choose(key, scores=scores, count=bandit.tally.uses, active=bandit.active)
         return bandit._replace(chosen=chosen)
 
@@ -191,8 +197,13 @@ class Team:
     def learn(
         self, bandit: Bandit, learners: Learners, store: Any, steps: Array, now: Array
     ) -> tuple[Learners, Any]:
-        """If `now`, update the chosen planner, or every active learner that has anything to learn."""
-        if self.plans:
+        """If `now`, update the chosen planner, or every active learner that has anything to learn.
+
+        Under a budget, all active planners are updated as a deployment starts, and at no other time.
+        """
+        if self.plans and bandit.deployment:
+            wanted = bandit.active & (bandit.episodes == bandit.deployment.start)
+        elif self.plans:
             wanted = jnp.arange(len(bandit.active)) == bandit.chosen
         elif self.restrictions.single_action.all():
             return learners, store
@@ -203,6 +214,35 @@ class Team:
             due, lambda k, member: Learners(*self._update(k, member.states, store, steps)), learners
         )
         return learners, self.memory.revise(store, learners.reports.feedback, due)
+
+    def first_copies(self, learners: Learners) -> Any:
+        """Room for the frozen policies that act under a budget. Planners need none."""
+        return learners.states if self.settings.budget and not self.plans else None
+
+    def freeze(self, bandit: Bandit, learners: Learners, copies: Any, episode_starts: Array) -> Any:
+        """As a deployment starts, copy the learners that will act in it. The originals train on."""
+        if copies is None:
+            return None
+        due = bandit.active & episode_starts & (bandit.episodes == bandit.deployment.start)
+        return self.strategy.for_each(due, lambda k, _: take(learners.states, k), copies)
+
+    def information(self, store: Any, steps: Array) -> Array:
+        """The memory's own measure of what has come in, or else the logarithm of the steps."""
+        memory = self.memory
+        return memory.information(store) if hasattr(memory, "information") else jnp.log1p(steps)
+
+    def redeploy(self, bandit: Bandit, information: Array) -> Bandit:
+        """Make the next deployment, if one is due."""
+        terms, selector = self.settings.budget, self.settings.selector
+        if terms is None:
+            return bandit
+        due = deployment.is_due(terms, bandit.deployment, episodes=bandit.episodes, information=information)
+        made = self.strategy.when(
+            due,
+            lambda old: deployment.following(terms, old, selector, bandit, information),
+            bandit.deployment,
+        )
+        return bandit._replace(deployment=made)
 
     def measure(self, bandit: Bandit, episode: Episode, reports: Report, bootstrap: Array) -> Array:
         """The change of the learner that just acted, in the reward's units (Eq. 2 and 3).
@@ -244,9 +284,9 @@ class Team:
         return bandit._replace(calm=jnp.where(mine, calm, bandit.calm), active=bandit.active & ~(mine & drop))
 
     def conclude(
-        self, bandit: Bandit, episode: Episode, reports: Report, bootstrap: Array
+        self, bandit: Bandit, episode: Episode, reports: Report, *, bootstrap: Array, information: Array
     ) -> tuple[Bandit, Array]:
         """End an episode: measure, eliminate, select. Also returns `delta`, in scaled returns."""
         bandit = self.credit(bandit, episode.reward)
         delta = self.measure(bandit, episode, reports, bootstrap) / bandit.tally.width
-        return self.select(self.eliminate(bandit, delta)), delta
+        return self.select(self.redeploy(self.eliminate(bandit, delta), information)), delta

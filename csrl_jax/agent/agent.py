@@ -20,6 +20,7 @@ from csrl_jax.agent.limits import Limits
 from csrl_jax.agent.probes import Probes
 from csrl_jax.agent.senses import Senses, count_rows
 from csrl_jax.agent.steps import Arrival, Logged, Sight, Steps
+from csrl_jax.deployment import Budget
 from csrl_jax.elimination import Elimination
 from csrl_jax.errors import InputError, SweepWarning, check_count, check_range
 from csrl_jax.experience import Shapes
@@ -92,6 +93,7 @@ class Agent:
         learner: Learner | None = None,
         selector: Selector | None = None,
         elimination: Elimination | None = None,
+        budget: Budget | None = None,
         return_range: tuple[float, float] | None = None,
         scale_observation: scaling.Scaling = None,
         shape_reward: Callable[[jax.Array], jax.Array] | None = None,
@@ -102,7 +104,7 @@ class Agent:
         check_count("seed", seed, 0)
         if return_range is not None:
             check_range("return_range", return_range)
-        method = fill(Method(None, True, learner, selector, elimination), DEFAULTS)
+        method = fill(Method(None, True, learner, selector, elimination, budget=budget), DEFAULTS)
         settings = make_settings(method, seed, return_range)
         size, self._first_action = spaces.actions_of(actions)
         self._limits = Limits(settings.learner, observations, size)
@@ -159,6 +161,18 @@ class Agent:
         return [self._rules.names[k] for k in np.flatnonzero(self._resting.bandit.active)]
 
     @property
+    def deployments(self) -> int | None:
+        """Under a budget, the number of the deployment that `restriction` belongs to, from 1."""
+        current = self._resting.bandit.deployment
+        return current and int(current.number)
+
+    @property
+    def shares(self) -> dict[str, float] | None:
+        """Under a budget, each restriction's share of that deployment's episodes."""
+        current = self._resting.bandit.deployment
+        return current and dict(zip(self._rules.names, current.shares.tolist(), strict=True))
+
+    @property
     def awaits_outcome(self) -> bool:
         """Whether the next call must be `observe`."""
         return self._progress.awaiting
@@ -192,6 +206,8 @@ class Agent:
                 self._turn(arrival, None)
             self._learn(steps, 1)
             arrival = None
+        if length == 0 and self._resting.copies is not None:
+            self._freeze()
         self._turn(arrival, sight)
         return int(self._moving.choice.action) + self._first_action
 
@@ -326,8 +342,11 @@ class Agent:
         status, best = Status(int(resting.status)), int(resting.bandit.best)
         return as_result(self._senses.problem, lane, np.stack(self._rows), status, best, config)
 
-    def policy(self, restriction: str | None = None) -> Policy:
-        """A snapshot of one learner's greedy policy; by default the active one that lately did best."""
+    def policy(self, restriction: str | None = None, *, deployed: bool = False) -> Policy:
+        """A snapshot of one learner's greedy policy; by default the active one that lately did best.
+
+        Under a budget, `deployed` gives it as it last acted, without the training since.
+        """
         if status := Status(int(self._resting.status)):
             raise InputError(f"There is no policy: {CAUSES[status]}.")
         name = self._rules.names[int(self._resting.bandit.best)] if restriction is None else restriction
@@ -344,11 +363,10 @@ class Agent:
             example = example._replace(
                 info=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), info)
             )
+        states = self._resting.acting if deployed else self._resting.learners.states
         return Policy(
             learner=jax.device_get(self._settings.learner),
-            learner_state=self._steps.actor(
-                self._resting.learners.states, np.int32(self._rules.names.index(name))
-            )[0],
+            learner_state=self._steps.actor(states, np.int32(self._rules.names.index(name)))[0],
             restrictions=rules,
             num_actions=self._shapes.num_actions,
             scale_observation=self._senses.problem.scale_observation,
@@ -438,7 +456,13 @@ class Agent:
         return rules, findings
 
     def _find_actor(self) -> None:
-        self._actor = self._steps.actor(self._resting.learners.states, self._resting.bandit.chosen)
+        self._actor = self._steps.actor(self._resting.acting, self._resting.bandit.chosen)
+
+    def _freeze(self) -> None:
+        _, bandit, learners, copies = self._resting
+        copies = self._steps.freeze(self._settings, bandit, learners, copies)
+        self._resting = self._resting._replace(copies=copies)
+        self._find_actor()
 
     def _turn(self, arrival: Arrival | None, sight: Sight | None) -> None:
         self._moving = self._steps.turn(self._settings, self._actor, self._moving, arrival, sight)
@@ -446,7 +470,7 @@ class Agent:
 
     def _learn(self, first: int, count: int) -> None:
         moving, resting = self._moving, self._resting
-        learners, store, self._actor = self._steps.learn(
+        learners, store, actor = self._steps.learn(
             self._settings,
             self._trained_rules,
             resting.bandit,
@@ -456,6 +480,8 @@ class Agent:
             np.int32(count),
         )
         self._moving, self._resting = moving._replace(store=store), resting._replace(learners=learners)
+        if resting.copies is None:
+            self._actor = actor
 
     def _practise(self, bursts: int) -> None:
         """Updates on a log. They take their randomness from negative steps, which acting never reaches."""
@@ -463,7 +489,7 @@ class Agent:
             count = min(_CHUNK, bursts - done)
             self._advance(bursts=self._progress.bursts + count)
             self._learn(-self._progress.bursts, count)
-            jax.block_until_ready(self._actor)
+            jax.block_until_ready(self._resting)
 
     def _remember(self, logged: Logged) -> np.ndarray:
         size = len(logged.action)
@@ -478,7 +504,7 @@ class Agent:
         self._turn(pending.arrival._replace(sight=pending.arrival.sight.under(pending.mask)), None)
         moving, before = self._moving, self._resting
         world, status, bandit, row = self._steps.conclude(
-            self._settings, self._trained_rules, self._actor, moving.steps, moving.world, before
+            self._settings, self._trained_rules, self._actor, moving, before
         )
         self._moving, self._resting = (
             moving._replace(world=world),

@@ -26,6 +26,7 @@ def as_result(
         episodes=len(rows),
         learners=[lane.settings.learner],
         evaluated=False,
+        budgeted=lane.settings.budget is not None,
     )
     collector.add(Outcome(lane, rows, status, best, None, None))
     data = collector.dataset()

@@ -70,6 +70,12 @@ class Resting(NamedTuple):
     status: Array
     bandit: Bandit
     learners: Learners
+    copies: Any
+
+    @property
+    def acting(self) -> Any:
+        """The stacked states that actions come from."""
+        return self.learners.states if self.copies is None else self.copies
 
 
 class Steps:
@@ -80,6 +86,7 @@ class Steps:
         jit = functools.partial(jax.jit, compiler_options=compiler_options())
         self.init = jax.jit(self._init)
         self.actor = jax.jit(self._actor)
+        self.freeze = jit(self._freeze, donate_argnames="copies")
         self.turn = jit(self._turn, donate_argnames="moving")
         self.remember = jit(self._remember, donate_argnames="store")
         # Only these two depend on what is found out about the rules later, such as their order.
@@ -101,10 +108,13 @@ class Steps:
         return first_world(View(obs), *Sight(obs, masks).allowed()), choice
 
     def _init(self, settings: Settings) -> tuple[Moving, Resting]:
-        bandit, learners, store = self.loop(settings).team.init()
-        return Moving(jnp.int32(0), *self._blank(), store), Resting(
-            jnp.int32(Status.HEALTHY), bandit, learners
-        )
+        team = self.loop(settings).team
+        bandit, learners, store = team.init()
+        resting = Resting(jnp.int32(Status.HEALTHY), bandit, learners, team.first_copies(learners))
+        return Moving(jnp.int32(0), *self._blank(), store), resting
+
+    def _freeze(self, settings: Settings, bandit: Bandit, learners: Learners, copies: Any) -> Any:
+        return self.loop(settings).team.freeze(bandit, learners, copies, jnp.bool(True))
 
     def _actor(self, states: Any, k: Array) -> tuple[Any, Array]:
         return take(states, k), k
@@ -149,13 +159,13 @@ class Steps:
         settings: Settings,
         rules: Restrictions,
         actor: Any,
-        steps: Array,
-        world: World,
+        moving: Moving,
         resting: Resting,
     ) -> tuple[World, Array, Bandit, Array]:
         """A fresh world, the status, the next bandit, and the record of the episode that has ended."""
         loop = self.loop(settings, rules)
-        state = State(steps, resting.status, world, resting.bandit, resting.learners, None)
+        status, bandit, learners, copies = resting
+        state = State(moving.steps, status, moving.world, bandit, learners, moving.store, copies)
         return self._blank()[0], loop.diagnose(state), *loop.conclude(state, actor[0])
 
     def _remember(self, settings: Settings, store: Any, logged: Logged, count: Array) -> tuple[Any, Array]:

@@ -58,5 +58,8 @@ class SharedModel:
     def lesson(self: Any, key: Array, store: Any, k: Array) -> Lesson:
         return Lesson(self, store, k)
 
+    def information(self, store: Any) -> Array:
+        return store.evidence.log_det.total.sum()
+
     def revise(self, store: Any, feedback: Any, due: Array) -> Any:
         return store

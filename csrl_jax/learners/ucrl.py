@@ -68,6 +68,9 @@ class SharedModel:
             allowed = np.asarray(masks(np.arange(self.num_states, dtype=np.int32)))
         return Lesson(store, allowed, k)
 
+    def information(self, store: Any) -> Array:
+        return jnp.log1p(store.counts).sum()
+
     def revise(self, store: Any, feedback: Any, due: Array) -> Any:
         return store
 

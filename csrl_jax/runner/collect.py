@@ -38,6 +38,7 @@ class Collector:
         episodes: int,
         learners: Sequence[Any],
         evaluated: bool,
+        budgeted: bool,
     ):
         self._names, lane = list(names), tuple(axes)
         self._coords: dict[str, Any] = {
@@ -56,6 +57,7 @@ class Collector:
             "length": (by_episode, np.int32(0)),
             "chosen": (by_episode, np.int16(-1)),
             "switches": (by_episode, np.int32(0)) if any(planners) else None,
+            "deployment": (by_episode, np.int32(0)) if budgeted else None,
             "loss": ((*by_episode, "restriction"), np.float32("nan")) if curves else None,
             "q": ((*by_episode, "restriction"), np.float32("nan")) if curves else None,
             "evaluation": (by_rule, np.float32("nan")) if evaluated else None,

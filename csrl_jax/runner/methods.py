@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from csrl_jax.deployment import Budget
 from csrl_jax.elimination import Elimination
 from csrl_jax.errors import InputError, check_choice, check_count
 from csrl_jax.learners.dqn import DoubleDQN
@@ -18,7 +19,12 @@ from csrl_jax.restriction_sets import UNRESTRICTED, Restrictions
 from csrl_jax.selection import UCB, Selector
 from csrl_jax.team import Settings
 
-_EXAMPLES = {"learner": "DoubleDQN", "selector": "UCB", "elimination": "Elimination"}
+_EXAMPLES = {
+    "learner": "DoubleDQN()",
+    "selector": "UCB()",
+    "elimination": "Elimination()",
+    "budget": "Budget(deployments=20, episodes=1000)",
+}
 _PARTS = tuple(_EXAMPLES)
 
 
@@ -37,6 +43,7 @@ class Method:
     selector: Selector | None = None
     elimination: Elimination | None = None
     episodes: int | None = None
+    budget: Budget | None = None
 
 
 DEFAULTS = Method(learner=DoubleDQN(), selector=UCB(), elimination=Elimination())
@@ -74,7 +81,7 @@ def fill(method: Method, defaults: Method) -> Method:
         if part is not None and (isinstance(part, type) or not hasattr(part, "check")):
             advice = " For no elimination, use the method 'ssbas'." if name == "elimination" else ""
             raise InputError(
-                f"`{name}` must be an instance, such as {_EXAMPLES[name]}(), not {part!r}.{advice}"
+                f"`{name}` must be an instance, such as {_EXAMPLES[name]}, not {part!r}.{advice}"
             )
     only = (method.only,) if isinstance(method.only, str) else method.only
     given: dict[str, Any] = vars(method) | {"only": only}
@@ -101,7 +108,8 @@ def resolve(methods: Iterable[str] | Mapping[str, Method], defaults: Method) -> 
 
 def override(method: Any, settings: Mapping[str, Any]) -> Any:
     """A copy of `method` with settings such as `{"selector.c": 3}` replaced."""
-    valid = [f"{part}.{field.name}" for part in _PARTS for field in dataclasses.fields(getattr(method, part))]
+    parts = [part for part in _PARTS if getattr(method, part) is not None]
+    valid = [f"{part}.{field.name}" for part in parts for field in dataclasses.fields(getattr(method, part))]
     for key, value in settings.items():
         check_choice("setting", key, valid)
         part, name = key.split(".")
@@ -137,14 +145,15 @@ def grid_axes(grid: Mapping[str, Any] | None) -> dict[str, list[Any]]:
 
 def make_settings(method: Method, seed: int, return_range: tuple[float, float] | None) -> Settings:
     """Check a resolved method, and give its settings as float32, so that 1 and 1.0 share a program."""
-    parts: Any = [getattr(method, part) for part in _PARTS]
-    for part in parts:
+    parts: Any = [method.learner, method.selector, method.elimination]
+    for part in filter(None, [*parts, method.budget]):
         part.check()
     if not method.eliminate:
         parts[-1] = parts[-1].replace(threshold=-math.inf)
     learner, selector, elimination = jax.tree.map(lambda x: np.asarray(x, np.float32), parts)
     bounds = np.asarray(return_range or (-math.inf, math.inf), np.float32)
-    return Settings(np.asarray(seed, np.uint32), learner, selector, elimination, bounds)
+    terms = None if method.budget is None else method.budget.terms()
+    return Settings(np.asarray(seed, np.uint32), learner, selector, elimination, bounds, terms)
 
 
 def make_lanes(

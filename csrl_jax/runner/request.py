@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from csrl_jax import scaling, trees
+from csrl_jax.deployment import Budget
 from csrl_jax.elimination import Elimination
 from csrl_jax.errors import InputError, check_count, check_range
 from csrl_jax.learners.protocol import Learner
@@ -80,6 +81,7 @@ def check_request(
     learner: Learner | None = None,
     selector: Selector | None = None,
     elimination: Elimination | None = None,
+    budget: Budget | None = None,
     methods: Iterable[str] | Mapping[str, Method] | None = None,
     grid: Mapping[str, Iterable[Any]] | None = None,
     return_range: tuple[float, float] | None = None,
@@ -106,7 +108,7 @@ def check_request(
     if return_range is not None:
         check_range("return_range", return_range)
     params = env.default_params if env_params is None else env_params
-    defaults = fill(Method(None, True, learner, selector, elimination, episodes), DEFAULTS)
+    defaults = fill(Method(None, True, learner, selector, elimination, episodes, budget), DEFAULTS)
     request = Request(
         problem=Problem(env, params, scaling.as_function(scale_observation), shape_reward, policy_value),
         rules=rules,

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 
 from csrl_jax import audit, scaling
+from csrl_jax.deployment import Budget
 from csrl_jax.elimination import Elimination
 from csrl_jax.errors import InputError, SweepWarning
 from csrl_jax.learners.protocol import Learner
@@ -45,6 +46,7 @@ def sweep(
     learner: Learner | None = None,
     selector: Selector | None = None,
     elimination: Elimination | None = None,
+    budget: Budget | None = None,
     methods: Iterable[str] | Mapping[str, Method] | None = None,
     grid: Mapping[str, Iterable[Any]] | None = None,
     return_range: tuple[float, float] | None = None,
@@ -71,6 +73,7 @@ def sweep(
         learner: by default `DoubleDQN()`.
         selector: by default `UCB()`.
         elimination: by default `Elimination()`.
+        budget: a `Budget` of deployments. By default policies may change at any time.
         methods: names among `csrl`, `ssbas` and `unconstrained`, or your own `Method`s by name.
             By default `csrl` and, if there are rules, `unconstrained`.
         grid: values to try, such as `{"selector.c": [0.1, 1]}`. Each key is an axis of the result.
@@ -99,6 +102,7 @@ def sweep(
         learner=learner,
         selector=selector,
         elimination=elimination,
+        budget=budget,
         methods=methods,
         grid=grid,
         return_range=return_range,
@@ -138,6 +142,7 @@ def sweep(
             episodes=max(request.episodes.values()),
             learners=[method.learner for method in request.methods.values()],
             evaluated=evaluate > 0,
+            budgeted=any(method.budget for method in request.methods.values()),
         )
         outcomes = []
         with (

@@ -1,0 +1,151 @@
+"""A deployment budget: when policies may change, and how episodes are shared until they next do.
+
+The three schedules follow the batch and rare-switch models of Wang, Zhou and Gu (2021).
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from csrl_jax.errors import InputError, check_choice, check_count
+from csrl_jax.masks import masked_argmax
+from csrl_jax.selection import Selector, Tally
+
+SCHEDULES = ("uniform", "geometric", "information")
+
+
+class Terms(NamedTuple):
+    """A `Budget` as whole numbers that are traced, so that all budgets share one program."""
+
+    deployments: Any
+    episodes: Any
+    schedule: Any
+
+    def follows(self, schedule: str) -> Array:
+        return jnp.asarray(self.schedule == SCHEDULES.index(schedule))
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A limit on deployments. Each freezes every learner's policy and its share of the episodes.
+
+    Attributes:
+        deployments: B, the most that are ever made, the first included.
+        episodes: the episodes to spread them over. In a longer run the last one stays for good.
+        schedule: `"uniform"` spaces them evenly, `"geometric"` by a constant factor, and
+            `"information"` so that each rests on as much new information as the last.
+    """
+
+    deployments: int
+    episodes: int
+    schedule: str = "geometric"
+
+    def check(self) -> None:
+        check_count("budget.deployments", self.deployments)
+        check_count("budget.episodes", self.episodes)
+        check_choice("budget.schedule", self.schedule, SCHEDULES)
+        if self.deployments > self.episodes:
+            raise InputError(
+                f"budget.deployments must be at most budget.episodes ({self.episodes}), "
+                f"not {self.deployments}."
+            )
+
+    def terms(self) -> Terms:
+        numbers = self.deployments, self.episodes, SCHEDULES.index(self.schedule)
+        return Terms(*(np.asarray(number, np.int32) for number in numbers))
+
+
+class Deployment(NamedTuple):
+    """The deployment in force.
+
+    Attributes:
+        number: how many have been made.
+        start, until: the episodes played when it was made, and when it is expected to end.
+        information: what had come in by its start.
+        shares: `float[K]`, summing to 1.
+        uses: `int[K]`, each learner's episodes before it.
+    """
+
+    number: Array
+    start: Array
+    until: Array
+    information: Array
+    shares: Array
+    uses: Array
+
+    def next_learner(self, key: Array, uses: Array) -> Array:
+        """The learner that is furthest behind its share. `key` breaks ties."""
+        since = uses - self.uses
+        behind = self.shares * (since.sum() + 1) - since
+        return masked_argmax(behind + 1e-3 * jax.random.uniform(key, behind.shape), self.shares > 0)
+
+
+def first(terms: Terms, size: int) -> Deployment:
+    """Equal shares. Unless the schedule is uniform, it lasts just long enough to try each learner."""
+    even, zero = jnp.asarray(terms.episodes // terms.deployments), jnp.int32(0)
+    until = jnp.where(terms.follows("uniform"), even, jnp.minimum(size, even))
+    return Deployment(
+        zero + 1, zero, until, jnp.float32(0), jnp.full(size, 1 / size), jnp.zeros(size, jnp.int32)
+    )
+
+
+def _end(terms: Terms, *, start: Array, left: Array) -> Array:
+    """When a deployment made after `start` episodes ends, if it is one of the `left` that remain."""
+    even = start + (terms.episodes - start) // left
+    growing = jnp.round(start * (terms.episodes / start) ** (1 / left)).astype(jnp.int32)
+    return jnp.maximum(jnp.where(terms.follows("uniform"), even, growing), start + 1)
+
+
+def is_due(terms: Terms, current: Deployment, *, episodes: Array, information: Array) -> Array:
+    """Whether to deploy again after `episodes`.
+
+    Information, such as a log-determinant, grows with the logarithm of the episodes. What that
+    leaves to come is divided evenly among the deployments that remain.
+    """
+    left, on_time = terms.deployments - current.number, episodes >= current.until
+    expected = information * jnp.log1p(jnp.maximum(terms.episodes, episodes)) / jnp.log1p(episodes)
+    gained = information - current.information
+    informed = (gained > 0) & (gained * (left + 1) >= expected - current.information)
+    return (left > 0) & jnp.where(terms.follows("information") & (current.number > 1), informed, on_time)
+
+
+def rehearse(
+    selector: Selector, state: Any, tally: Tally, *, active: Array, recent: Array, episodes: Array
+) -> Array:
+    """How the selector would share `episodes` if each learner went on earning its `recent` return.
+
+    A learner that was never used goes first, and is expected to do as well as the best.
+    """
+    used = tally.uses > 0
+    expected = jnp.where(used, recent, jnp.max(recent, where=used, initial=-jnp.inf))
+    expected = jnp.clip(expected, tally.low, tally.high)
+
+    def pretend(_: Array, carry: tuple[Any, Tally]) -> tuple[Any, Tally]:
+        state, tally = carry
+        k = masked_argmax(jnp.where(tally.uses == 0, jnp.inf, selector.scores(state, tally)), active)
+        tally = tally.add(k, expected[k])
+        return selector.observe(state, tally, k, expected[k]), tally
+
+    return (lax.fori_loop(0, episodes, pretend, (state, tally))[1].uses - tally.uses) / episodes
+
+
+def following(
+    terms: Terms, current: Deployment, selector: Selector, bandit: Any, information: Array
+) -> Deployment:
+    """The deployment that replaces `current`, given the team's `Bandit`."""
+    start = bandit.episodes
+    # Under `vmap`, this also runs for lanes that have no deployment left.
+    until = _end(terms, start=jnp.maximum(start, 1), left=jnp.maximum(terms.deployments - current.number, 1))
+    shares = rehearse(
+        selector,
+        bandit.selector,
+        bandit.tally,
+        active=bandit.active,
+        recent=bandit.recent,
+        episodes=until - start,
+    )
+    return Deployment(current.number + 1, start, until, information, shares, bandit.tally.uses)

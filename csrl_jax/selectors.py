@@ -1,0 +1,91 @@
+"""Selectors beyond the paper's, for learners whose returns change as they learn."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from csrl_jax.control import put, take
+from csrl_jax.errors import InputError, check_count, check_number, check_positive
+from csrl_jax.selection import Tally
+
+_LONGEST_WINDOW = 100_000
+
+
+class Window(NamedTuple):
+    """A ring of the last episodes: `learners: int[W]`, -1 where empty, and `returns: float[W]`."""
+
+    learners: Array
+    returns: Array
+
+
+@struct.dataclass
+class SlidingWindowUCB:
+    """UCB on the last `window` episodes alone (Garivier and Moulines, 2011).
+
+    Attributes:
+        c: the weight of exploration, on returns scaled to [0, 1].
+        window: in episodes of all learners together. One that has none of them acts next.
+    """
+
+    c: float = 0.05
+    window: int = struct.field(pytree_node=False, default=300)
+
+    def check(self) -> None:
+        check_number("selector.c", self.c, 0, 1e30)
+        check_count("selector.window", self.window)
+        check_number("selector.window", self.window, 1, _LONGEST_WINDOW)
+
+    def init(self, size: int) -> Window:
+        if self.window < size:
+            raise InputError(
+                f"selector.window ({self.window}) must be at least the number of restrictions ({size})."
+            )
+        return Window(jnp.full(self.window, -1, jnp.int32), jnp.zeros(self.window))
+
+    def observe(self, state: Window, tally: Tally, k: Array, value: Array) -> Window:
+        return put(state, (tally.uses.sum() - 1) % self.window, Window(jnp.int32(k), jnp.float32(value)))
+
+    def scores(self, state: Window, tally: Tally) -> Array:
+        mine = state.learners == jnp.arange(len(tally.uses))[:, None]
+        uses = mine.sum(1)
+        mean = jnp.where(mine, state.returns, 0.0).sum(1) / jnp.maximum(uses, 1)
+        bonus = jnp.sqrt(jnp.log1p(uses.sum()) / jnp.maximum(uses, 1))
+        return jnp.where(uses > 0, (mean - tally.low) / tally.width + self.c * bonus, jnp.inf)
+
+
+@struct.dataclass
+class RegretBalancing:
+    """Data-driven regret balancing, ED2RB (Pacchiano, Dann and Gentile, 2024).
+
+    Each learner has a potential, an estimate of the regret that it has caused. The lowest acts next.
+
+    Attributes:
+        c: the width of the confidence bounds, on returns scaled to [0, 1].
+        floor: `d_min`. After n episodes, a learner's regret counts as at least `floor * sqrt(n)`.
+        delta: the bounds' probability of failing.
+    """
+
+    c: float = 0.01
+    floor: float = 0.01
+    delta: float = 0.05
+
+    def check(self) -> None:
+        check_number("selector.c", self.c, 0, 1e30)
+        check_positive("selector.floor", self.floor)
+        check_number("selector.delta", self.delta, 1e-20, 1)
+
+    def init(self, size: int) -> Array:
+        return jnp.full(size, self.floor, jnp.float32)
+
+    def observe(self, state: Array, tally: Tally, k: Array, value: Array) -> Array:
+        uses = jnp.maximum(tally.uses, 1).astype(jnp.float32)
+        mean = (tally.mean - tally.low) / tally.width
+        width = self.c * jnp.sqrt(jnp.log(len(uses) * jnp.maximum(jnp.log(uses), 1) / self.delta) / uses)
+        surely = jnp.max(mean - width, where=tally.uses > 0, initial=-jnp.inf)
+        regret = jnp.maximum(uses * (surely - mean - width), self.floor * jnp.sqrt(uses))
+        return put(state, k, take(jnp.clip(regret, state, 2 * state), k))
+
+    def scores(self, state: Array, tally: Tally) -> Array:
+        return -state
