@@ -7,6 +7,7 @@ from typing import Any
 
 from csrl_jax.cli import catalog, environment, values
 from csrl_jax.cli.references import References, is_reference
+from csrl_jax.deployment import Budget
 from csrl_jax.elimination import Elimination
 from csrl_jax.errors import InputError, check_choice
 from csrl_jax.learners.dqn import DoubleDQN
@@ -16,6 +17,7 @@ from csrl_jax.selection import UCB
 from csrl_jax.tasks.task import Preset
 
 _DEFAULTS = {"learner": DoubleDQN(), "selector": UCB(), "elimination": Elimination()}
+_PARTS = (*_DEFAULTS, "budget")
 _PLAIN: dict[str, Any] = {
     "name": str,
     "episodes": int,
@@ -30,7 +32,7 @@ _BOUND = float | tuple[float, ...]
 _KEYS: dict[str, Any] = {
     **_PLAIN,
     **dict.fromkeys(("out", "task", "preset", "hard", "shape_reward", "policy_value"), str),
-    **dict.fromkeys(("env", "grid", *_DEFAULTS), dict),
+    **dict.fromkeys(("env", "grid", *_PARTS), dict),
     "rules": dict | str,
     "order": tuple[tuple[str, str], ...],
     "scale_observation": str | tuple[_BOUND, _BOUND],
@@ -40,7 +42,7 @@ _METHOD_KEYS: dict[str, Any] = {
     "only": str | tuple[str, ...],
     "eliminate": bool,
     "episodes": int,
-    **dict.fromkeys(_DEFAULTS, dict),
+    **dict.fromkeys(_PARTS, dict),
 }
 
 
@@ -142,6 +144,11 @@ def _part(where: str, base: Any, table: Mapping[str, Any], references: Reference
     return values.build(where, settings, kind, references)
 
 
+def _budget(where: str, table: Mapping[str, Any], episodes: int, references: References) -> Budget:
+    """Unless the table says otherwise, deployments are spread over the run's `episodes`."""
+    return values.build(where, {"episodes": episodes, **table}, Budget, references)
+
+
 def _methods(
     given: Mapping[str, Any], arguments: Mapping[str, Any], references: References
 ) -> dict[str, Method]:
@@ -164,6 +171,11 @@ def _methods(
             changes[part] = _part(
                 f"{where}.{part}", own or arguments[part], changes.get(part, {}), references
             )
+        if "budget" in given or "budget" in changes:
+            episodes = changes.get("episodes", method.episodes) or arguments["episodes"]
+            terms = given.get("budget", {}) | changes.get("budget", {})
+            place = f"{where}.budget" if "budget" in changes else "budget"
+            changes["budget"] = _budget(place, terms, episodes, references)
         methods[name] = dataclasses.replace(method, **changes)
     return methods
 
@@ -175,7 +187,8 @@ def _grid(
     for method in arguments["methods"].values():
         hints = {
             f"{part}.{name}": hint
-            for part in _DEFAULTS
+            for part in _PARTS
+            if getattr(method, part) is not None
             for name, hint in values.parameters(type(getattr(method, part))).items()
         }
         for key, options in grid_axes(table).items():

@@ -197,6 +197,24 @@ def test_overrides(check):
     assert check("rules=doors.py:both")["restrictions"] == ["U", "best", "worst"]
 
 
+def test_a_budget_reaches_every_method_and_spans_its_episodes(check):
+    config = check(
+        "budget.deployments=5",
+        "methods.short={episodes = 30, budget.schedule = 'uniform'}",
+        "methods.ahead.budget.episodes=600",
+        "grid.budget.deployments=[2, 4]",
+    )
+    budgets = [method["budget"] for method in config["methods"].values()]
+    assert [(b["deployments"], b["episodes"], b["schedule"]) for b in budgets] == [
+        (5, 60, "geometric"),
+        (5, 30, "uniform"),
+        (5, 600, "geometric"),
+    ]
+    assert config["runs"] == 3 * 2 * 2 * 4
+    assert "missing a required argument: 'deployments'" in check("budget.schedule=uniform")
+    assert "at most budget.episodes (60)" in check("budget.deployments=61")
+
+
 def test_named_environments(check):
     config = check("env.params.gravity=3", text='env = "CartPole-v1"\nepisodes = 1')
     assert config["env"]["params"]["gravity"] == 3 and list(config["methods"]) == ["csrl"]
