@@ -17,11 +17,23 @@ def transposed(x: Array) -> Array:
     return lax.platform_dependent(x, cpu=lambda x: apart(apart(x).T), default=jnp.transpose)
 
 
+def _spare_columns(width: int) -> int:
+    """How many more columns make a CPU's product faster."""
+    if width % 512 == 0:  # such rows compete for the same few lines of the cache
+        return 16
+    return -width % 4 if width < 16 and width % 4 > 1 else 0  # one odd column takes as long as four
+
+
 def _multiply(a: Array, b: Array, precision: str) -> Array:
     width = b.shape[1]
-    if len(a) > 1 and width < 16 and width % 4 > 1:  # a CPU takes as long for one odd column as for four
-        b = jnp.pad(b, ((0, 0), (0, -width % 4)))
-    return jnp.matmul(a.astype(precision), b.astype(precision), preferred_element_type=jnp.float32)[:, :width]
+
+    def multiply(a: Array, b: Array, spare: int = 0) -> Array:
+        a, b = a.astype(precision), jnp.pad(b, ((0, 0), (0, spare))).astype(precision)
+        return jnp.matmul(a, b, preferred_element_type=jnp.float32)[:, :width]
+
+    if len(a) == 1 or not (spare := _spare_columns(width)):
+        return multiply(a, b)
+    return lax.platform_dependent(a, b, cpu=functools.partial(multiply, spare=spare), default=multiply)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
