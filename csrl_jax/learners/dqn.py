@@ -27,12 +27,13 @@ class MLP(nn.Module):
     precision: str
 
     @nn.compact
-    def __call__(self, obs: Any) -> Array:
+    def __call__(self, obs: Any, action: Array | None = None) -> Array:
+        """`float[B, A]`. Given `action: int[B]`, only those entries are sure to be right."""
         x = deep.flatten(obs)
         for width in self.hidden:
             x = nn.relu(dense(width, self.precision)(x))
         small = nn.initializers.variance_scaling(0.01, "fan_in", "uniform")
-        return dense(self.outputs, self.precision, kernel_init=small)(x)
+        return dense(self.outputs, self.precision, action, kernel_init=small)(x)
 
 
 def masked_target(*, reward: Array, discount: Array, chooser: Array, valuer: Array, allowed: Array) -> Array:
@@ -107,6 +108,11 @@ class DoubleDQN:
     def _outputs(self, params: Any, obs: Any, num_actions: int) -> Any:
         return self._module(num_actions).apply({"params": params}, obs)
 
+    def _taken(self, params: Any, obs: Any, action: Array, num_actions: int) -> Array:
+        hint = {"action": action} if self.network is None else {}
+        outputs: Any = self._module(num_actions).apply({"params": params}, obs, **hint)
+        return pick(outputs, action)
+
     def init(self, key: Array, shapes: Shapes, unrestricted: Array) -> NetworkState:
         q, variables = self._module(shapes.num_actions).init_with_output(key, deep.example_batch(shapes.obs))
         if jnp.shape(q) != (1, shapes.num_actions):
@@ -151,7 +157,7 @@ class DoubleDQN:
             )
 
             def loss(params: Any) -> tuple[Array, Array]:
-                q = pick(self._outputs(params, batch.obs, num_actions), batch.action)
+                q = self._taken(params, batch.obs, batch.action, num_actions)
                 return self._loss(q, target).mean(), q
 
             grads, q = jax.grad(loss, has_aux=True)(state.params)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 PRECISIONS = ("float32", "bfloat16")
+_WIDE = 16
 
 
 def transposed(x: Array) -> Array:
@@ -61,6 +62,30 @@ def _backward(precision: str, operands: tuple[Array, Array], grad: Array) -> tup
 product.defvjp(_forward, _backward)
 
 
-def dense(width: int, precision: str, **options: Any) -> nn.Dense:
-    """Flax's dense layer, for inputs `float[B, M]`, on `product`."""
-    return nn.Dense(width, dot_general=lambda x, kernel, *_, **__: product(x, kernel, precision), **options)
+def column_product(x: Array, kernel: Array, columns: Array, precision: str) -> Array:
+    """`product`, of which row i need only be right in column `columns[i]`: `int[B]`.
+
+    On a CPU, a wide layer then skips the other columns in both passes.
+    """
+
+    def whole(x: Array, kernel: Array) -> Array:
+        return product(x, kernel, precision)
+
+    def taken(x: Array, kernel: Array) -> Array:
+        sums = (x * transposed(kernel)[columns]) @ jnp.ones(len(kernel))
+        return jnp.broadcast_to(sums[:, None], (len(x), kernel.shape[1]))
+
+    if kernel.shape[1] < _WIDE or precision != "float32":
+        return whole(x, kernel)
+    return lax.platform_dependent(x, kernel, cpu=taken, default=whole)
+
+
+def dense(width: int, precision: str, columns: Array | None = None, **options: Any) -> nn.Dense:
+    """Flax's dense layer, for inputs `float[B, M]`, on `product` or `column_product`."""
+
+    def multiply(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
+        if columns is None:
+            return product(x, kernel, precision)
+        return column_product(x, kernel, columns, precision)
+
+    return nn.Dense(width, dot_general=multiply, **options)

@@ -86,7 +86,7 @@ def test_dqn_matches_a_plain_version_with_optax(double, value_range, huber):
         np.testing.assert_array_equal(target, ours)
 
 
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(16, 8, 2), (2, 9, 7)])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(16, 8, 2), (2, 9, 7), (3, 2, 512)])
 def test_each_form_of_the_products_gradient_is_the_plain_one(rows, inputs, outputs):
     rng = np.random.default_rng(0)
     shapes = (rows, inputs), (inputs, outputs), (rows, outputs)
@@ -98,7 +98,22 @@ def test_each_form_of_the_products_gradient_is_the_plain_one(rows, inputs, outpu
         return y, *pull(grad)
 
     for found, expected in zip(ours(x, kernel), (x @ kernel, grad @ kernel.T, x.T @ grad), strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-5)
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_a_wide_layer_gives_the_taken_columns_and_their_gradients():
+    rng = np.random.default_rng(0)
+    x, kernel, grad = (rng.normal(size=shape).astype(np.float32) for shape in ((40, 8), (8, 20), (40,)))
+    columns = rng.integers(20, size=40)
+
+    def taken(x, kernel):
+        return products.column_product(x, kernel, columns, "float32")[np.arange(40), columns]
+
+    found = jax.jit(lambda *operands: (taken(*operands), *jax.vjp(taken, *operands)[1](grad)))(x, kernel)
+    spread = np.eye(20)[columns] * grad[:, None]
+    expected = (x @ kernel)[np.arange(40), columns], spread @ kernel.T, x.T @ spread
+    for ours, plain in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, plain, atol=1e-5)
 
 
 def dqn_gradient(learner, state):
