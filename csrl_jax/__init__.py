@@ -18,12 +18,14 @@ from csrl_jax.rules import all_of, any_of, from_info, from_state, prerequisites,
 from csrl_jax.runner.methods import Method
 from csrl_jax.runner.sweep import sweep
 from csrl_jax.selection import UCB
+from csrl_jax.selectors import AdaptiveUCB, RegretBalancing, SlidingWindowUCB
 from csrl_jax.switching import SwitchEveryEpisode, SwitchInBatches, SwitchRarely
 
 __all__ = [
     "LSVI",
     "UCB",
     "UCRL",
+    "AdaptiveUCB",
     "Agent",
     "Budget",
     "DoubleDQN",
@@ -33,7 +35,9 @@ __all__ = [
     "LinearUCRL",
     "Method",
     "Rainbow",
+    "RegretBalancing",
     "Result",
+    "SlidingWindowUCB",
     "SweepWarning",
     "SwitchEveryEpisode",
     "SwitchInBatches",

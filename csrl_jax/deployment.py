@@ -66,6 +66,7 @@ class Deployment(NamedTuple):
         number: how many have been made.
         start, until: the episodes played when it was made, and when it is expected to end.
         information: what had come in by its start.
+        origin: `float[2]`, the episodes and the information when the first deployment ended.
         shares: `float[K]`, summing to 1.
         uses: `int[K]`, each learner's episodes before it.
     """
@@ -74,6 +75,7 @@ class Deployment(NamedTuple):
     start: Array
     until: Array
     information: Array
+    origin: Array
     shares: Array
     uses: Array
 
@@ -88,9 +90,8 @@ def first(terms: Terms, size: int) -> Deployment:
     """Equal shares. Unless the schedule is uniform, it lasts just long enough to try each learner."""
     even, zero = jnp.asarray(terms.episodes // terms.deployments), jnp.int32(0)
     until = jnp.where(terms.follows("uniform"), even, jnp.minimum(size, even))
-    return Deployment(
-        zero + 1, zero, until, jnp.float32(0), jnp.full(size, 1 / size), jnp.zeros(size, jnp.int32)
-    )
+    shares, uses = jnp.full(size, 1 / size), jnp.zeros(size, jnp.int32)
+    return Deployment(zero + 1, zero, until, jnp.float32(0), jnp.ones(2), shares, uses)
 
 
 def _end(terms: Terms, *, start: Array, left: Array) -> Array:
@@ -103,13 +104,13 @@ def _end(terms: Terms, *, start: Array, left: Array) -> Array:
 def is_due(terms: Terms, current: Deployment, *, episodes: Array, information: Array) -> Array:
     """Whether to deploy again after `episodes`.
 
-    Information, such as a log-determinant, grows with the logarithm of the episodes. What that
-    leaves to come is divided evenly among the deployments that remain.
+    Information, such as a log-determinant, grows with the logarithm of the episodes. What its rate
+    since the first deployment leaves to come is divided evenly among the deployments that remain.
     """
     left, on_time = terms.deployments - current.number, episodes >= current.until
-    expected = information * jnp.log1p(jnp.maximum(terms.episodes, episodes)) / jnp.log1p(episodes)
+    rate = (information - current.origin[1]) / jnp.log(episodes / current.origin[0])
     gained = information - current.information
-    informed = (gained > 0) & (gained * (left + 1) >= expected - current.information)
+    informed = (gained > 0) & (gained * left >= rate * jnp.log(terms.episodes / episodes))
     return (left > 0) & jnp.where(terms.follows("information") & (current.number > 1), informed, on_time)
 
 
@@ -148,4 +149,5 @@ def following(
         recent=bandit.recent,
         episodes=until - start,
     )
-    return Deployment(current.number + 1, start, until, information, shares, bandit.tally.uses)
+    origin = jnp.where(current.number == 1, jnp.array([start, information], jnp.float32), current.origin)
+    return Deployment(current.number + 1, start, until, information, origin, shares, bandit.tally.uses)

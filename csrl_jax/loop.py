@@ -1,7 +1,8 @@
 """One seed of CSRL in a gymnax environment. Every method is this loop.
 
 A round is: learn if it is time; step until an episode ends or the next update is due; and, if
-the episode ended, measure, eliminate, select and reset. Seeds never wait for each other's episodes.
+the episode ended, measure, eliminate, select and reset. Under `vmap`, seeds wait for each other's
+updates, which costs a deep learner nothing once they are in step.
 """
 
 import enum
@@ -90,6 +91,11 @@ class Record(NamedTuple):
     deployment: Any
     loss: Any
     q: Any
+
+    @classmethod
+    def width(cls, size: int) -> int:
+        """The length of a row, with `size` learners."""
+        return len(cls._fields) - 2 + 2 * size
 
     @classmethod
     def from_rows(cls, rows: Any) -> "Record":
@@ -211,7 +217,7 @@ class Loop:
             length=world.episode.steps,
             chosen=k,
             delta=delta,
-            dropped=~bandit.active[k],
+            dropped=state.bandit.active[k] & ~bandit.active[k],
             fallbacks=world.fallbacks,
             switches=reports.switches.sum(),
             deployment=state.bandit.deployment.number if team.settings.budget else 0,
@@ -241,7 +247,7 @@ class Loop:
         """
         team, strategy, start = self.team, self.team.strategy, state.bandit.episodes
         goal = jnp.minimum(episodes, start + LOG_SIZE)
-        blank = jnp.zeros(len(Record._fields) - 2 + 2 * len(team.restrictions), jnp.float32)
+        blank = jnp.zeros(Record.width(len(team.restrictions)), jnp.float32)
 
         def is_live(state: State) -> Array:
             return (state.status == Status.HEALTHY) & (state.bandit.episodes < goal)
@@ -249,8 +255,10 @@ class Loop:
         def one_round(carry: tuple[State, Array]) -> tuple[State, Array]:
             state, done = carry
             live = is_live(state) & ~self._stuck(state.world)
-            now = live & team.is_update_time(state.world.episode, state.steps)
-            learners, store = team.learn(state.bandit, state.learners, state.store, state.steps, now)
+            due = team.is_update_time(state.world.episode, state.steps)
+            if strategy.vectorised:  # an update costs as much for one lane as for all, so all take it at once
+                live &= ~(due & strategy.anywhere(live & ~due))
+            learners, store = team.learn(state.bandit, state.learners, state.store, state.steps, live & due)
             starts = live & (state.world.episode.steps == 0)
             copies = team.freeze(state.bandit, learners, state.copies, starts)
             state = state._replace(learners=learners, store=store, copies=copies)

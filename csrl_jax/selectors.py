@@ -13,6 +13,45 @@ from csrl_jax.selection import Tally
 _LONGEST_WINDOW = 100_000
 
 
+@struct.dataclass
+class AdaptiveUCB:
+    """The recommended selector: UCB in units of the returns' own spread, on means that favour late returns.
+
+    It makes the same choices at any scale or offset of the rewards, and needs no `return_range`.
+
+    Attributes:
+        c: the weight of exploration, in standard deviations of all returns so far.
+        recency: a learner's i-th return weighs about `i ** recency`. Zero gives the plain mean.
+        reserve: of the first h episodes, `U` gets at least `reserve * sqrt(h)`, since it can overtake a
+            bad rule only by acting. In a set without `U`, they go to the first restriction.
+    """
+
+    c: float = 2.0
+    recency: float = 3.0
+    reserve: float = 1.0
+
+    def check(self) -> None:
+        for name in ("c", "recency", "reserve"):
+            check_number(f"selector.{name}", getattr(self, name), 0, 1e30)
+
+    def init(self, size: int) -> Array:
+        return jnp.zeros(size)
+
+    def observe(self, state: Array, tally: Tally, k: Array, value: Array) -> Array:
+        weight = (self.recency + 1) / (jnp.maximum(tally.uses, 1) + self.recency)
+        return jnp.where(jnp.arange(len(state)) == k, state + weight * (value - state), state)
+
+    def scores(self, state: Array, tally: Tally) -> Array:
+        uses, played = tally.uses, jnp.maximum(tally.uses.sum(), 1)
+        overall = (uses * tally.mean).sum() / played
+        spread = jnp.sqrt((tally.squares + uses * (tally.mean - overall) ** 2).sum() / played)
+        bonus = jnp.sqrt(jnp.log1p(played) / jnp.maximum(uses, 1))
+        # While all returns are equal, as before the first sparse reward, the learners take turns.
+        scores = (state - overall) / jnp.where(spread > 0, spread, 1.0) + self.c * bonus
+        owed = (jnp.arange(len(uses)) == 0) & (uses < self.reserve * jnp.sqrt(played + 1))
+        return jnp.where(owed, jnp.inf, scores)
+
+
 class Window(NamedTuple):
     """A ring of the last episodes: `learners: int[W]`, -1 where empty, and `returns: float[W]`."""
 

@@ -199,7 +199,7 @@ class Team:
     ) -> tuple[Learners, Any]:
         """If `now`, update the chosen planner, or every active learner that has anything to learn.
 
-        Under a budget, all active planners are updated as a deployment starts, and at no other time.
+        Under a budget, all active planners may plan as a deployment starts, and at no other time.
         """
         if self.plans and bandit.deployment:
             wanted = bandit.active & (bandit.episodes == bandit.deployment.start)
@@ -279,6 +279,8 @@ class Team:
         k, rule = bandit.chosen, self.settings.elimination
         mine = jnp.arange(len(bandit.active)) == k
         calm = jnp.where(delta <= rule.threshold, bandit.calm[k] + 1, 0)
+        if bandit.deployment:  # a policy that was frozen before any episode cannot have converged
+            calm = jnp.where(bandit.deployment.number > 1, calm, 0)
         looser = jnp.asarray(self.restrictions.looser)
         drop = rule.drops(k, calm=calm, tally=bandit.tally, active=bandit.active, looser=looser)
         return bandit._replace(calm=jnp.where(mine, calm, bandit.calm), active=bandit.active & ~(mine & drop))

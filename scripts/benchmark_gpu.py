@@ -30,7 +30,7 @@ _GRACE_SECONDS = 90
 """A piece that is still compiling or saving this long after the time is up is killed."""
 _PRECISIONS = ("float32", "bfloat16")
 _BATCHES = {"cartpole": 32, "education": 20, "hiv": 20, "lander": 40}
-_SWEEPS = {f"figure2-{task}": task for task in ("recommender", "hiv", "lander", "education")}
+_SWEEPS = {f"figure2-{task}": task for task in ("hiv", "lander", "education", "recommender")}
 
 
 @dataclass
@@ -169,8 +169,8 @@ def main(
     """Measure training on an accelerator, and then run Figure 2 there. Run it again until nothing is left.
 
     It writes benchmark.md and benchmark.json. The exit status is 3 while work is left, and 1 if a piece
-    failed. The parts are cartpole, education, hiv and lander, and then figure2-recommender, figure2-hiv,
-    figure2-lander and figure2-education.
+    failed. The parts are cartpole, education, hiv and lander, and then figure2-hiv, figure2-lander,
+    figure2-education and figure2-recommender.
     """
     parts = flags.parts(only, [*_BATCHES, *_SWEEPS])
     session = Session(preset, out or Path("results") / f"gpu-{preset}", time.time() + 60 * minutes, {})

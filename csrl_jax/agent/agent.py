@@ -26,7 +26,7 @@ from csrl_jax.errors import InputError, SweepWarning, check_count, check_range
 from csrl_jax.experience import Shapes
 from csrl_jax.inputs import as_array, fields_of
 from csrl_jax.learners.protocol import Learner
-from csrl_jax.loop import Status
+from csrl_jax.loop import Record, Status
 from csrl_jax.policy import Policy
 from csrl_jax.problem import Problem
 from csrl_jax.restriction_sets import Restrictions, as_restrictions
@@ -398,6 +398,8 @@ class Agent:
                 raise InputError(f"{path} holds another agent: {'; '.join(found[:3])}. Nothing was changed.")
 
         refuse(list(trees.differences(meta["identity"], json.loads(json.dumps(self._identity)))))
+        if arrays["rows"].shape[1:] not in ((), (Record.width(len(self._rules)),)):
+            refuse(["its records have another shape"])
         probes = Probes.restore(self._senses, arrays, meta["probes"], path)
         refuse(list(probes.differences(self._senses, arrays)))
         masks = np.empty((len(self._rules) + 1, self._shapes.num_actions), bool)

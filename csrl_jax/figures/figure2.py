@@ -48,7 +48,11 @@ def main(
 
     The parts are education, lander, hiv and recommender, which is only in the tables.
     """
-    reproduction = panels.Reproduction.run(TASKS, preset, seeds, out, only)
+    present(panels.Reproduction.run(TASKS, preset, seeds, out, only), preset)
+
+
+def present(reproduction: panels.Reproduction, preset: Preset) -> None:
+    """Write the tables and the figure."""
     parts, path = reproduction.parts, reproduction.directory / f"tables{reproduction.suffix}.md"
     reached = {name: tables.reach(part.curves(), part.task.window) for name, part in parts.items()}
     sizes = "; ".join(

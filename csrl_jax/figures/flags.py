@@ -1,6 +1,6 @@
 """The flags that every reproduction script takes."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -33,3 +33,8 @@ def parts(only: list[str] | None, names: Iterable[str]) -> list[str]:
     for name in wanted:
         check_choice("task", name, names)
     return [name for name in names if name in wanted or not wanted]
+
+
+def suffix(chosen: Collection[str], names: Collection[str]) -> str:
+    """What to add to an output's name, so that a part does not overwrite the whole."""
+    return "" if len(chosen) == len(names) else "-" + "-".join(chosen)

@@ -107,7 +107,7 @@ class Reproduction(NamedTuple):
         for name in names:
             task = tasks[name](preset)
             parts[name] = Part(task, task.run(directory, seeds=seeds))
-        return cls(parts, directory, "" if len(names) == len(tasks) else "-" + "-".join(names))
+        return cls(parts, directory, flags.suffix(names, tasks))
 
     def draw(self, panels: Sequence[tuple[str, Callable[[Axes, Part], None]]], stem: str) -> None:
         """Draw the panels whose parts were run, three to a row."""

@@ -52,11 +52,11 @@ class Reach(NamedTuple):
     budget: int
 
 
-def reach(curves: Mapping[str, np.ndarray], window: int) -> dict[str, Reach]:
+def reach(curves: Mapping[str, np.ndarray], window: int, reference: str | None = None) -> dict[str, Reach]:
     """The middle episode of the first `window` whose mean reaches each share of the highest.
 
-    `curves` are `float[S, E]` per method. One highest value, over all methods and windows, serves
-    them all. Seeds are resampled per method, and the highest is found anew in each resample.
+    `curves` are `float[S, E]` per method. One highest value, over all methods or else the `reference`
+    one, serves them all. Seeds are resampled per method, and the highest is found anew in each resample.
     """
     rng, means, middles, budgets = np.random.default_rng(0), {}, {}, {}
     for method, samples in curves.items():
@@ -70,7 +70,7 @@ def reach(curves: Mapping[str, np.ndarray], window: int) -> dict[str, Reach]:
             )
             means[method] = counts / seeds @ statistics.smooth(samples, width)[:, starts + width - 1]
             middles[method] = starts + width // 2
-    highest = np.max([mean.max(1) for mean in means.values()], axis=0)
+    highest = np.max([mean.max(1) for name, mean in means.items() if reference in (None, name)], axis=0)
     levels = highest[:, None] - (1 - np.array(SHARES)) * np.abs(highest[:, None])
     result = {}
     for method, mean in means.items():

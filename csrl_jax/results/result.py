@@ -39,9 +39,16 @@ class Result:
         return self.data[variable].where(self.data["failure"] == "")
 
     def active(self) -> xr.DataArray:
-        """Whether each restriction could be chosen in each episode."""
+        """Whether each restriction could be chosen in each episode.
+
+        Under a budget, one that is dropped keeps its share until that deployment ends.
+        """
         dropped_at, episode = self.data["dropped_at"], self.data["episode"]
-        active = ((dropped_at == 0) | (episode <= dropped_at)) & self.data["member"]
+        active = (dropped_at == 0) | (episode <= dropped_at)
+        if (number := self.data.get("deployment")) is not None:
+            dropped_in = number.isel(episode=(dropped_at - 1).clip(0)).drop_vars("episode")
+            active = active | ((number > 0) & (number == dropped_in))
+        active = active & self.data["member"]
         return active.transpose(..., "episode", "restriction")
 
     def _groups(self) -> list[Group]:

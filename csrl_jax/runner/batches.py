@@ -42,7 +42,7 @@ class Job(NamedTuple):
     Attributes:
         states: where to go on from, or None to start.
         evaluate: greedy episodes to play at the end.
-        checkpoint_seconds: the time between chunks that are `due`.
+        checkpoint_seconds: the least time between chunks that are `due`.
     """
 
     settings: list[Any]
@@ -96,7 +96,8 @@ def play(program: Any, job: Job) -> Chunks:
         uses, status = jax.device_get(program.progress(states))
         return np.atleast_1d(uses.sum(-1)), np.atleast_1d(status == Status.HEALTHY)
 
-    (played, _), rounds, saved_at, last = progress(), 16, time.monotonic(), False
+    (played, _), rounds, last = progress(), 16, False
+    save_at = time.monotonic() + job.checkpoint_seconds
     while not last:
         started, before = time.monotonic(), played
         states, log = program.advance(settings, states, goals, rounds)
@@ -111,9 +112,10 @@ def play(program: Any, job: Job) -> Chunks:
                 else None
                 for i, state in enumerate(layout.split(states, count))
             ]
-        due = last or now - saved_at > job.checkpoint_seconds
+        due = last or now > save_at
         yield Chunk(rows, now - started, due, states, evaluations)
-        saved_at = time.monotonic() if due else saved_at
+        if due:  # a large batch is slow to save, and must not spend over a tenth of its time on that
+            save_at = time.monotonic() + max(job.checkpoint_seconds, 10 * (time.monotonic() - now))
         scaled = rounds * job.chunk_seconds / max(now - started, 1e-3)
         rounds = int(np.clip(scaled, 1, min(16 * rounds, 2**30)))
 

@@ -13,7 +13,7 @@ import numpy as np
 from csrl_jax import files, trees
 from csrl_jax.audit import Samples
 from csrl_jax.errors import InputError
-from csrl_jax.loop import State
+from csrl_jax.loop import Record, State
 from csrl_jax.problem import Problem
 from csrl_jax.restriction_sets import Restrictions
 from csrl_jax.runner.methods import Lane
@@ -95,6 +95,8 @@ class RunDirectory:
         path = self._checkpoint(lane)
         advice = f"Delete that file to run {lane} again from its start; the others are not affected."
         arrays, _ = files.load_arrays(path, "checkpoint", FORMAT_VERSION, advice)
+        if arrays["rows"].shape[1:] != (Record.width(len(lane.restrictions)),):
+            raise InputError(f"{path} holds records of another shape than this run's. {advice}")
         if len(arrays["rows"]) > lane.episodes:
             raise InputError(
                 f"{self.path} already holds {len(arrays['rows'])} episodes of {lane}, more than the "

@@ -6,7 +6,9 @@ from typing import Any
 
 import jax
 
-from csrl_jax.figures import figure2
+from csrl_jax.figures import figure2, flags
+from csrl_jax.figures.panels import Part, Reproduction
+from csrl_jax.results.result import load
 from csrl_jax.runner.monitor import Update
 from csrl_jax.runner.sweep import software
 from csrl_jax.tasks.task import Preset
@@ -51,5 +53,7 @@ def train(task: str, preset: str, out: str, deadline: float) -> dict[str, Any]:
 
 def draw(tasks: list[str], preset: str, out: str) -> dict[str, Any]:
     """Write the figure and the tables of finished sweeps."""
-    figure2.main(Preset(preset), None, Path(out), tasks)
+    size, names = Preset(preset), flags.parts(tasks, figure2.TASKS)
+    parts = {name: Part(figure2.TASKS[name](size), load(Path(out) / name)) for name in names}
+    figure2.present(Reproduction(parts, Path(out), flags.suffix(names, figure2.TASKS)), size)
     return {}

@@ -1,6 +1,7 @@
 """A deployment budget, seen from outside: through what the acting policies reveal of themselves."""
 
 import itertools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -71,13 +72,18 @@ def budgets():
 
 @pytest.mark.parametrize(("train_every", "batch"), [(2, None), (2, 30), (None, None)])
 def test_the_acting_policies_change_at_most_as_often_as_the_budget_allows(train_every, batch):
-    methods = {str(budget): csrl.Method(budget=budget) for budget in budgets()}
+    methods = {str(budget): csrl.Method(budget=budget, selector=csrl.UCB(c=10)) for budget in budgets()}
     given = {"return_range": (0, LENGTH), "episodes": EPISODES, "seeds": 2, "progress": False}
-    learner, elimination = Versioned(train_every), csrl.Elimination(threshold=1e9, patience=9)
-    data = csrl.sweep(
+    learner, elimination = Versioned(train_every), csrl.Elimination(threshold=1e9, patience=7)
+    result = csrl.sweep(
         Coins(), RULES, learner=learner, elimination=elimination, methods=methods, batch=batch, **given
-    ).data
-    assert (data["dropped_at"] > 0).any()
+    )
+    data = result.data
+    assert result.active().isel(restriction=data["chosen"]).all()
+    # `low` is dropped at its 7th use after the first deployment, and then serves out its share.
+    run = data.sel(method_name=str(csrl.Budget(8, EPISODES, "uniform")), seed=0)
+    uses = run["episode"].values[(run["chosen"] == 1) & (run["deployment"] > 1)]
+    assert run["dropped_at"][1] == uses[6] < uses[-1] <= 15 * np.ceil(uses[6] / 15)
     for budget, seed in itertools.product(budgets(), range(2)):
         run = data.sel(method_name=str(budget), seed=seed)
         chosen, number, delta = (run[name].values for name in ("chosen", "deployment", "delta"))
@@ -101,6 +107,26 @@ def test_the_acting_policies_change_at_most_as_often_as_the_budget_allows(train_
 
     np.testing.assert_array_equal(starts("uniform"), np.arange(8) * 15)
     np.testing.assert_allclose(starts("geometric")[1:], np.geomspace(3, EPISODES, 8)[:-1], rtol=0.1)
+
+
+def test_the_information_schedule_divides_new_information_evenly_whatever_came_before():
+    def starts(information):
+        terms = csrl.Budget(6, 729, "information").terms()
+        current, made = deployment.first(terms, 3), []
+        bandit = SimpleNamespace(selector=(), active=jnp.ones(3, bool), recent=jnp.zeros(3))
+        bandit.tally = selection.empty_tally(3, jnp.array([0.0, 1.0]))
+        episodes = np.arange(1, 730)
+        while (due := deployment.is_due(terms, current, episodes=episodes, information=information)).any():
+            bandit.episodes = episodes[due & (episodes > current.start)][0]
+            amount = information[bandit.episodes - 1]
+            current = deployment.following(terms, current, csrl.UCB(), bandit, amount)
+            made.append(bandit.episodes)
+        return made
+
+    steady = np.log(np.arange(1, 730))
+    for before in (0, 50):
+        np.testing.assert_allclose(starts(before + 2 * steady), [3, 9, 27, 81, 243], rtol=0.1)
+    assert 40 in starts(steady + 5 * (np.arange(1, 730) >= 40))
 
 
 def test_shares_are_those_of_the_selector_if_returns_stay_as_they_are():

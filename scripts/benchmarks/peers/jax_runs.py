@@ -11,7 +11,7 @@ import numpy as np
 
 from scripts.benchmarks import apart, matched
 
-_TURNS = 25
+_TURNS = 100
 """Calls of `Peer.turn` in one compiled loop."""
 
 

@@ -1,6 +1,6 @@
 """K Double DQN learners in plain PyTorch, updated one after another on one core.
 
-It acts, stores and updates as often as we do, with the same network, batch and loss. Its
+It acts, stores and updates as often as we do, with the same network and batch. Its
 environment and rules cost nothing: transitions and masks are drawn in advance.
 """
 

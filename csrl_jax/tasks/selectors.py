@@ -1,0 +1,60 @@
+"""The comparison of selectors: each task with its own rules, with bad ones, and with none."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from csrl_jax.restriction_sets import UNRESTRICTED
+from csrl_jax.runner.methods import Method
+from csrl_jax.selection import UCB, Selector
+from csrl_jax.selectors import AdaptiveUCB, RegretBalancing, SlidingWindowUCB
+from csrl_jax.tasks import bad_rules, education, hiv, lander, recommender
+from csrl_jax.tasks.task import Preset, Task
+
+PAPER, RECOMMENDED, BASELINE = "paper's CSRL", "AdaptiveUCB", "no rules, tuned"
+SELECTORS: dict[str, Selector] = {
+    "UCB, tuned": UCB(c=0.2),
+    "SlidingWindowUCB": SlidingWindowUCB(),
+    "RegretBalancing": RegretBalancing(),
+    RECOMMENDED: AdaptiveUCB(),
+}
+"""Each has one setting for all tasks, chosen by `scripts/tune_selectors.py`."""
+TASKS = {
+    "education": (education.task, bad_rules.education),
+    "lander": (lander.task, bad_rules.lander),
+    "hiv": (hiv.task, bad_rules.hiv),
+    "recommender": (recommender.task, bad_rules.recommender),
+}
+
+
+def baseline(task: Task) -> Method:
+    """The unconstrained learner, tuned where tuning helped."""
+    return (task.arguments["methods"] or {}).get("unconstrained-tuned", Method(only=(UNRESTRICTED,)))
+
+
+def with_selector(task: Task, selector: Selector) -> Method:
+    """CSRL under `selector`, with `U`'s epsilon decaying as the tuned baseline's does.
+
+    The paper slows that decay up to 100 times, which leaves `U` too random to take over from bad rules.
+    """
+    learner: Any = task.arguments["learner"]
+    tuned: Any = baseline(task).learner
+    if tuned is not None:
+        learner = learner.replace(unrestricted_epsilon_decay=tuned.unrestricted_epsilon_decay)
+    return Method(learner=learner, selector=selector)
+
+
+def sweeps(name: str, preset: Preset, selectors: Mapping[str, Selector] = SELECTORS) -> dict[str, Task]:
+    """The task's three sweeps, by their rules: `"own"`, `"bad"` and `"none"`."""
+    make, bad = TASKS[name]
+    task = make(preset)
+    methods = {PAPER: Method()} | {label: with_selector(task, each) for label, each in selectors.items()}
+    changes: dict[str, dict[str, Any]] = {
+        "own": {"methods": methods},
+        "bad": {"methods": methods, "rules": bad()},
+        "none": {"methods": {BASELINE: baseline(task)}},
+    }
+    return {
+        rules: replace(task, name=f"selectors-{name}-{rules}", arguments={**task.arguments, **change})
+        for rules, change in changes.items()
+    }

@@ -1,0 +1,46 @@
+"""Choose one setting per selector for all tasks, on seeds that no figure uses."""
+
+from typing import Annotated
+
+import pandas as pd
+import typer
+
+import csrl_jax as csrl
+from csrl_jax.commands import run_script
+from csrl_jax.figures import flags
+from csrl_jax.figures.selectors import compare, table
+from csrl_jax.selection import Selector
+from csrl_jax.tasks import selectors
+from csrl_jax.tasks.task import Preset
+
+FIRST_SEED = 1000
+CANDIDATES: list[Selector] = [
+    *(csrl.UCB(c) for c in (0.05, 0.2, 1.0)),
+    *(csrl.SlidingWindowUCB(c, window) for c, window in ((0.05, 200), (0.05, 1000), (0.2, 1000))),
+    *(csrl.RegretBalancing(c, floor=c) for c in (0.003, 0.03, 0.3)),
+    *(csrl.AdaptiveUCB(c) for c in (1.0, 2.0, 4.0)),
+]
+
+
+def main(
+    only: flags.OnlyFlag = None,
+    seeds: Annotated[int, typer.Option(min=1, help="Tuning seeds per candidate.")] = 2,
+    out: flags.OutFlag = None,
+) -> None:
+    """Print each candidate's regret over the tuned baseline's, in half of the quick preset's episodes.
+
+    The mean over all tasks and both sets of rules decides.
+    """
+    directory, ratios = flags.directory(out, Preset.QUICK) / "tuning", {}
+    for name in flags.parts(only, selectors.TASKS):
+        sweeps = selectors.sweeps(name, Preset.QUICK, {repr(each): each for each in CANDIDATES})
+        size = {"episodes": sweeps["own"].arguments["episodes"] // 2}
+        comparison = compare(name, sweeps, directory, seeds=range(FIRST_SEED, FIRST_SEED + seeds), **size)
+        ratios[name] = table(comparison)["over_baseline"].unstack("rules")
+    found = pd.concat(ratios, axis=1)
+    found["mean"] = found.mean(axis=1)
+    print(found.sort_values("mean").to_string(float_format="{:.2f}".format))
+
+
+if __name__ == "__main__":
+    run_script(main)
