@@ -18,7 +18,7 @@ CANDIDATES: list[Selector] = [
     *(csrl.UCB(c) for c in (0.05, 0.2, 1.0)),
     *(csrl.SlidingWindowUCB(c, window) for c, window in ((0.05, 200), (0.05, 1000), (0.2, 1000))),
     *(csrl.RegretBalancing(c, floor=c) for c in (0.003, 0.03, 0.3)),
-    *(csrl.AdaptiveUCB(c) for c in (1.0, 2.0, 4.0)),
+    *(csrl.AdaptiveUCB(c, reserve=reserve) for c, reserve in ((1.0, 2.0), (2.0, 1.0), (2.0, 2.0))),
 ]
 
 

@@ -98,7 +98,8 @@ class Cluster:
             "max_retries": 0,
             "runtime_env": {"env_vars": variables},
         }
-        self._task = ray.remote(**options | {"_generator_backpressure_num_objects": _BACKLOG})(_play_batch)
+        backlog: dict[str, Any] = {"_generator_backpressure_num_objects": _BACKLOG}
+        self._task = ray.remote(**options, **backlog)(_play_batch)
         if unit == "GPU":
             self._platform, memory = _get(ray.remote(**options)(_describe_gpu).remote(self._versions))
             self._memory = min(memory, *(int(node.get("memory", 0) / node[unit]) for node in nodes))

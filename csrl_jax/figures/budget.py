@@ -1,0 +1,106 @@
+"""Return against the number of deployments, for CSRL and for the unconstrained learner."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from csrl_jax import files
+from csrl_jax.deployment import SCHEDULES
+from csrl_jax.figures import flags
+from csrl_jax.figures.panels import Part
+from csrl_jax.results import plots, statistics
+from csrl_jax.tasks import budgets
+from csrl_jax.tasks.budgets import BASELINE, CSRL, PAPER, Setting
+from csrl_jax.tasks.task import Preset
+
+Returns = Mapping[Setting, np.ndarray]
+"""Each seed's mean return over its whole run."""
+
+_COLOURS = {CSRL: "C4", PAPER: "C0", BASELINE: "black"}
+
+
+def returns_of(part: Part) -> Returns:
+    settings = budgets.settings(part.task.preset)
+    curves = part.curves(map(str, settings))
+    return {setting: statistics.complete(curves[str(setting)].astype(float)).mean(1) for setting in settings}
+
+
+def table(returns: Returns) -> pd.DataFrame:
+    """Per setting: the mean return, and how much of the method's unlimited gain over `no rules` it keeps.
+
+    `kept` sets it against the baseline under the same budget, and `kept_strictly` against the
+    unlimited one. Both are blank where there is no gain to keep.
+    """
+    mean, rows = {setting: values.mean() for setting, values in returns.items()}, {}
+    for setting, values in returns.items():
+        gain = mean[setting] - mean[setting._replace(method=BASELINE)]
+        unlimited = mean[Setting(setting.method)] - mean[Setting(BASELINE)]
+        whole = unlimited if unlimited > 0 else np.nan
+        rows[str(setting)] = {
+            "return": mean[setting],
+            "standard_error": pd.Series(values).sem(),
+            "gain": gain,
+            "kept": gain / whole,
+            "kept_strictly": (mean[setting] - mean[Setting(BASELINE)]) / whole,
+            "seeds": len(values),
+        }
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("setting")
+
+
+def _draw_schedule(axes: Axes, returns: Returns, schedule: str) -> None:
+    for method, colour in _COLOURS.items():
+        points = {
+            setting.deployments: statistics.mean_interval(values)
+            for setting, values in returns.items()
+            if setting[:2] == (method, schedule)
+        }
+        if points:
+            counts, (mean, low, high) = np.array(list(points)), np.array(list(points.values())).T
+            axes.plot(counts, mean, "o-", color=colour, markersize=4, label=method)
+            axes.fill_between(counts, low, high, color=colour, alpha=0.15, linewidth=0)
+            axes.axhline(returns[Setting(method)].mean(), color=colour, linestyle=":", linewidth=1.2)
+            axes.set_xscale("log")
+            axes.set_xticks(counts, labels=list(map(str, counts)))
+    axes.minorticks_off()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(fontsize="small", frameon=False, loc="lower right")
+
+
+def draw(tasks: Mapping[str, Returns], preset: str) -> Figure:
+    """A row per task and a column per schedule."""
+    figure = Figure(figsize=(12.6, 0.4 + 3.2 * len(tasks)), layout="constrained")
+    rows = figure.subplots(len(tasks), len(SCHEDULES), sharey="row", squeeze=False)
+    for row, (name, returns) in zip(rows, tasks.items(), strict=True):
+        for axes, schedule in zip(row, SCHEDULES, strict=True):
+            _draw_schedule(axes, returns, schedule)
+            axes.set_title(f"{name}, {schedule}, {len(returns[Setting(CSRL)])} seeds", fontsize=10)
+            axes.set_xlabel("Deployments, B")
+        row[0].set_ylabel("Mean return over the run")
+    figure.suptitle(f"Return under a deployment budget ({preset} preset). Dotted: no limit. Bands: 95%.")
+    return figure
+
+
+def main(
+    preset: flags.PresetFlag = Preset.QUICK,
+    seeds: flags.SeedsFlag = None,
+    out: flags.OutFlag = None,
+    only: flags.OnlyFlag = None,
+) -> None:
+    """Plot return against the number of deployments, with and without rules. Run it again to resume.
+
+    The parts are recommender, hiv and linear-mdp.
+    """
+    out, names, tasks = flags.directory(out, preset), flags.parts(only, budgets.TASKS), {}
+    for name in names:
+        task = budgets.sweep(name, preset)
+        tasks[name] = returns_of(Part(task, task.run(out, seeds=seeds)))
+    summary = pd.concat({name: table(returns) for name, returns in tasks.items()}, names=["task"])
+    stem = out / f"budget{flags.suffix(names, budgets.TASKS)}"
+    with files.replacing(stem.with_suffix(".csv")) as scratch:
+        summary.to_csv(scratch, float_format="%.6g")
+    plots.save_figure(draw(tasks, preset), stem.with_suffix(".png"))
+    print(summary.to_string(float_format="{:.4g}".format, na_rep=""))
+    print(f"Wrote {stem}.png and {stem}.csv.")

@@ -1,0 +1,55 @@
+"""CSRL and the unconstrained learner, under each deployment budget and under none."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from csrl_jax.deployment import SCHEDULES, Budget
+from csrl_jax.runner.methods import Method
+from csrl_jax.selectors import AdaptiveUCB
+from csrl_jax.tasks import hiv, lsvi, recommender, selectors
+from csrl_jax.tasks.task import Preset, Task
+
+CSRL, PAPER, BASELINE = "CSRL", selectors.PAPER, "no rules"
+TASKS = {"recommender": recommender.task, "hiv": hiv.task, "linear-mdp": lsvi.restricted_task}
+_DEPLOYMENTS = (5, 10, 20, 50)
+_QUICK_SEEDS = {"linear-mdp": 20}
+
+
+class Setting(NamedTuple):
+    """A method under a budget. With no schedule, it may deploy at any time."""
+
+    method: str
+    schedule: str | None = None
+    deployments: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.method}, {self.schedule} {self.deployments}" if self.schedule else self.method
+
+
+def settings(preset: Preset) -> list[Setting]:
+    """The paper's selector runs only on the default schedule."""
+    counts = (2, 20) if preset == Preset.SMOKE else _DEPLOYMENTS
+    schedules = {CSRL: SCHEDULES, BASELINE: SCHEDULES, PAPER: (Budget.schedule,)}
+    limited = [Setting(method, each, n) for method in schedules for each in schedules[method] for n in counts]
+    return [*map(Setting, schedules), *limited]
+
+
+def sweep(name: str, preset: Preset) -> Task:
+    """Every one of `settings` on a task. CSRL has the recommended selector."""
+    task = TASKS[name](preset)
+    unlimited = {
+        CSRL: selectors.with_selector(task, AdaptiveUCB()),
+        BASELINE: selectors.baseline(task),
+        PAPER: Method(),
+    }
+
+    def method(setting: Setting) -> Method:
+        if setting.schedule is None or setting.deployments is None:
+            return unlimited[setting.method]
+        budget = Budget(setting.deployments, task.arguments["episodes"], setting.schedule)
+        return replace(unlimited[setting.method], budget=budget)
+
+    arguments = {**task.arguments, "methods": {str(setting): method(setting) for setting in settings(preset)}}
+    if preset == Preset.QUICK:
+        arguments["seeds"] = _QUICK_SEEDS.get(name, arguments["seeds"])
+    return replace(task, name=f"budget-{name}", arguments=arguments)
