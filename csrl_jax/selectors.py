@@ -68,8 +68,8 @@ class SlidingWindowUCB:
         window: in episodes of all learners together. One that has none of them acts next.
     """
 
-    c: float = 0.05
-    window: int = struct.field(pytree_node=False, default=300)
+    c: float = 0.2
+    window: int = struct.field(pytree_node=False, default=1000)
 
     def check(self) -> None:
         check_number("selector.c", self.c, 0, 1e30)
@@ -106,8 +106,8 @@ class RegretBalancing:
         delta: the bounds' probability of failing.
     """
 
-    c: float = 0.01
-    floor: float = 0.01
+    c: float = 0.3
+    floor: float = 0.3
     delta: float = 0.05
 
     def check(self) -> None:

@@ -29,17 +29,19 @@ def main(
 ) -> None:
     """Print each candidate's regret over the tuned baseline's, in half of the quick preset's episodes.
 
-    The mean over all tasks and both sets of rules decides.
+    Of the settings that halve that regret with the own rules of education, the lander and HIV, the one
+    with the lowest mean is taken. The recommender is noisy, and gets five times the seeds.
     """
     directory, ratios = flags.directory(out, Preset.QUICK) / "tuning", {}
     for name in flags.parts(only, selectors.TASKS):
         sweeps = selectors.sweeps(name, Preset.QUICK, {repr(each): each for each in CANDIDATES})
-        size = {"episodes": sweeps["own"].arguments["episodes"] // 2}
-        comparison = compare(name, sweeps, directory, seeds=range(FIRST_SEED, FIRST_SEED + seeds), **size)
+        episodes = sweeps["own"].arguments["episodes"] // 2
+        numbers = range(FIRST_SEED, FIRST_SEED + seeds * (5 if name == "recommender" else 1))
+        comparison = compare(name, sweeps, directory, seeds=numbers, episodes=episodes)
         ratios[name] = table(comparison)["over_baseline"].unstack("rules")
     found = pd.concat(ratios, axis=1)
-    found["mean"] = found.mean(axis=1)
-    print(found.sort_values("mean").to_string(float_format="{:.2f}".format))
+    found["mean", ""] = found.mean(axis=1)
+    print(found.sort_values(("mean", "")).to_string(float_format="{:.2f}".format))
 
 
 if __name__ == "__main__":

@@ -109,7 +109,7 @@ class DoubleDQN:
         return self._module(num_actions).apply({"params": params}, obs)
 
     def _taken(self, params: Any, obs: Any, action: Array, num_actions: int) -> Array:
-        hint = {"action": action} if self.network is None else {}
+        hint: dict[str, Any] = {"action": action} if self.network is None else {}
         outputs: Any = self._module(num_actions).apply({"params": params}, obs, **hint)
         return pick(outputs, action)
 
