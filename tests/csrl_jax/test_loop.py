@@ -356,7 +356,7 @@ def test_lanes_that_are_out_of_step_fall_into_step_and_then_share_every_update()
     lanes = [program.start(program.example)._replace(steps=jnp.int32(steps)) for steps in (0, 3, 5, 6)]
     settings, goals = program.join([program.example] * 4), program.join([np.int32(1000)] * 4)
     states, _ = program.advance(settings, program.join(lanes), goals, 30)
-    assert len(set(states.steps.tolist())) == 1
+    assert len(set((states.steps % 8).tolist())) == 1 and states.steps.min() > 30
 
 
 DEEP = [DQN.replace(replay_size=7776), csrl.Rainbow(hidden=(8,), atoms=5, replay_size=7776, n_step=2)]
