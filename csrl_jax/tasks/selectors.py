@@ -17,8 +17,9 @@ SELECTORS: dict[str, Selector] = {
     "SlidingWindowUCB": SlidingWindowUCB(),
     "RegretBalancing": RegretBalancing(),
     RECOMMENDED: AdaptiveUCB(),
+    "AdaptiveUCB, reserve 4": AdaptiveUCB(reserve=4),
 }
-"""Each has one setting for all tasks, chosen by `scripts/tune_selectors.py`."""
+"""One setting for all tasks, chosen by `scripts/tune_selectors.py`. The last shows what caution costs."""
 TASKS = {
     "education": (education.task, bad_rules.education),
     "lander": (lander.task, bad_rules.lander),
