@@ -7,11 +7,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from csrl_jax import files
 from csrl_jax.deployment import SCHEDULES
-from csrl_jax.figures import flags
+from csrl_jax.figures import flags, output
 from csrl_jax.figures.panels import Part
-from csrl_jax.results import plots, statistics
+from csrl_jax.results import statistics
 from csrl_jax.tasks import budgets
 from csrl_jax.tasks.budgets import BASELINE, CSRL, PAPER, Setting
 from csrl_jax.tasks.task import Preset
@@ -99,8 +98,4 @@ def main(
         tasks[name] = returns_of(Part(task, task.run(out, seeds=seeds)))
     summary = pd.concat({name: table(returns) for name, returns in tasks.items()}, names=["task"])
     stem = out / f"budget{flags.suffix(names, budgets.TASKS)}"
-    with files.replacing(stem.with_suffix(".csv")) as scratch:
-        summary.to_csv(scratch, float_format="%.6g")
-    plots.save_figure(draw(tasks, preset), stem.with_suffix(".png"))
-    print(summary.to_string(float_format="{:.4g}".format, na_rep=""))
-    print(f"Wrote {stem}.png and {stem}.csv.")
+    output.write(stem, draw(tasks, preset), summary)

@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from csrl_jax import files
-from csrl_jax.figures import flags, tables
+from csrl_jax.figures import flags, output, tables
 from csrl_jax.figures.panels import Part
 from csrl_jax.results import plots, statistics
 from csrl_jax.tasks import recommender, selectors
@@ -110,8 +109,4 @@ def main(
     comparisons = {name: compare(name, selectors.sweeps(name, preset), out, seeds=seeds) for name in names}
     summary = pd.concat({name: table(each) for name, each in comparisons.items()}, names=["task"])
     stem = out / f"selectors{flags.suffix(names, selectors.TASKS)}"
-    with files.replacing(stem.with_suffix(".csv")) as scratch:
-        summary.to_csv(scratch, float_format="%.6g")
-    plots.save_figure(draw(comparisons, preset), stem.with_suffix(".png"))
-    print(summary.to_string(float_format="{:.4g}".format))
-    print(f"Wrote {stem}.png and {stem}.csv.")
+    output.write(stem, draw(comparisons, preset), summary)
