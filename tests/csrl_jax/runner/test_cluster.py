@@ -116,3 +116,10 @@ def test_a_lost_node_and_moves_to_and_from_the_cluster_change_no_number(cluster,
 
     logs = Path(cluster.head_node.get_logs_dir_path()).glob("worker-*.err")
     assert max(log.read_text().count("Compiling jit(call)") for log in logs) == 3, "init, run and evaluate"
+
+
+def test_vmapped_batches_equal_local_ones_of_the_same_size(cluster):
+    job = JOB | {"seeds": 4, "episodes": 30, "evaluate": 0, "batch": 2}
+    remote = quiet_sweep(**job, cluster=cluster.address).data
+    xr.testing.assert_equal(remote, quiet_sweep(**job).data)
+    assert len({tuple(row) for row in remote["episode_return"].squeeze().values.tolist()}) == 4
