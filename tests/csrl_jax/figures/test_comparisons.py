@@ -58,7 +58,9 @@ def test_the_selectors_script_compares_every_selector(tmp_path):
     selectors.main(Preset.SMOKE, out=tmp_path, only=["recommender"])
     table = pd.read_csv(tmp_path / "selectors-recommender.csv", index_col=["rules", "method"])
     assert len(table) == 2 * 7 and (table["regret"] > 0).all()
-    assert table["regret"].nunique() == 13, "only the baseline is in both sets"
+    regret = table["regret"].unstack("rules")
+    assert regret.loc["SlidingWindowUCB"].equals(regret.loc["UCB, tuned"]), "the run is within one window"
+    assert regret.drop("SlidingWindowUCB").stack().nunique() == 11, "only the baseline is in both sets"
     assert np.asarray(Image.open(tmp_path / "selectors-recommender.png")).std() > 10
 
 
