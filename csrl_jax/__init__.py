@@ -11,17 +11,17 @@ from csrl_jax.learners.deep.rainbow import Rainbow
 from csrl_jax.learners.lsvi.learner import LSVI
 from csrl_jax.learners.ucrl.linear import LinearModel, LinearUCRL
 from csrl_jax.learners.ucrl.tabular import UCRL
+from csrl_jax.logs.log import read_log
+from csrl_jax.logs.naming import by_name
 from csrl_jax.loop.methods import Method
 from csrl_jax.loop.sampling import check_rules
-from csrl_jax.offline.log import read_log
-from csrl_jax.offline.naming import by_name
-from csrl_jax.offline.screening import screen
 from csrl_jax.policy.export import load_policy
 from csrl_jax.results.result import Result, load
 from csrl_jax.rules.rule import all_of, any_of, from_info, from_state, prerequisites, top_actions
 from csrl_jax.rules.sets import restrictions
 from csrl_jax.runner.callbacks import log_scalars
 from csrl_jax.runner.sweep import sweep
+from csrl_jax.screening.screening import screen
 from csrl_jax.selection.balancing import RegretBalancing
 from csrl_jax.selection.randomised import Randomised
 from csrl_jax.selection.ucb import UCB, AdaptiveUCB, SlidingWindowUCB

@@ -10,11 +10,11 @@ import csrl_jax
 from csrl_jax import exact, learners, testing
 from csrl_jax.agent.core import Core
 from csrl_jax.base.commands import run_script
-from csrl_jax.offline.log import Log
-from csrl_jax.offline.screening import Screening
+from csrl_jax.logs.log import Log
 from csrl_jax.policy.greedy import Policy
 from csrl_jax.runner.monitor import Update
 from csrl_jax.runner.result import SweepResult
+from csrl_jax.screening.screening import Screening
 from csrl_jax.selection import Selector, Tally
 
 PATH = Path(__file__).parents[1] / "docs" / "reference" / "api.md"

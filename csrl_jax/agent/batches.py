@@ -11,7 +11,7 @@ from csrl_jax.agent.reader import Reader, read_column
 from csrl_jax.agent.steps import Observation
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.inputs import as_array, fields_of
-from csrl_jax.offline.log import as_names
+from csrl_jax.logs.log import as_names
 from csrl_jax.rules.rule import View
 
 _RESERVED = {

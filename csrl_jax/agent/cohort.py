@@ -25,12 +25,12 @@ from csrl_jax.base.inputs import as_path
 from csrl_jax.deployment import Budget
 from csrl_jax.learners.auto.learner import AutoDQN
 from csrl_jax.learners.protocol import Learner
+from csrl_jax.logs.log import as_labels
 from csrl_jax.loop.state import Status
-from csrl_jax.offline.log import as_labels
-from csrl_jax.offline.screening import Screening
 from csrl_jax.results.collect import CAUSES
 from csrl_jax.rules.rule import View
 from csrl_jax.rules.sets import Restrictions
+from csrl_jax.screening.screening import Screening
 
 _CHECKPOINT_SECONDS = 30.0
 """Of learning. A restart repeats at most about this much of it."""

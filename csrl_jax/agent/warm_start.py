@@ -12,7 +12,7 @@ from csrl_jax.agent.reader import Reader
 from csrl_jax.agent.steps import Logged, StepResult
 from csrl_jax.base.spaces import Categories
 from csrl_jax.learners.auto.learner import AutoDQN
-from csrl_jax.offline.screening import Screening
+from csrl_jax.screening.screening import Screening
 from csrl_jax.selection.randomised import Estimates, Randomised
 
 _UPDATES = (2_000, 20_000)

@@ -8,10 +8,10 @@ import typer
 
 from csrl_jax.base.errors import InputError
 from csrl_jax.cli.references import References
-from csrl_jax.offline import screening
-from csrl_jax.offline.log import read_log
+from csrl_jax.logs.log import read_log
 from csrl_jax.results import tables
 from csrl_jax.rules.sets import Restrictions
+from csrl_jax.screening import screening
 
 
 def _listed(text: str) -> list[str]:

@@ -12,8 +12,8 @@ import pandas as pd
 from scipy import special
 
 import csrl_jax as csrl
-from csrl_jax.offline.screening import Screening
 from csrl_jax.rules.sets import Restrictions
+from csrl_jax.screening.screening import Screening
 from envs_jax import sepsis
 
 Act = Callable[[np.ndarray], np.ndarray]

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 
+from csrl_jax.base.columns import key
 from csrl_jax.base.errors import InputError
-from csrl_jax.offline.sources import key
 
 _FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y"), 1.0),

@@ -1,14 +1,10 @@
 """Opening a log, wherever it is kept, as a table of raw cells."""
 
-import contextlib
 import csv
 import difflib
 import itertools
 import json
 import os
-import re
-import sqlite3
-import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,11 +14,12 @@ import jax
 import numpy as np
 import pandas as pd
 
-from csrl_jax.base import files, resources
+from csrl_jax.base import resources
+from csrl_jax.base.columns import key
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.inputs import as_path
+from csrl_jax.logs import journal
 
-JOURNAL_VERSION = 1
 _SEPARATORS, _TITLE_LINES = ",;\t|", 100
 _BYTES_PER_BYTE = 6
 """About how much memory reading takes, for each byte of an uncompressed table."""
@@ -40,11 +37,6 @@ class Source(NamedTuple):
     numbered: bool = False
     actions: int | None = None
     states: int | bool | None = None
-
-
-def key(name: object) -> str:
-    """A name without the differences that people do not mean: case, Unicode form, spaces or underscores."""
-    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", str(name)).strip()).casefold()
 
 
 def open_source(source: Any, names: Mapping[str, str], encoding: str, decimal: str | None) -> Source:
@@ -68,6 +60,9 @@ def open_source(source: Any, names: Mapping[str, str], encoding: str, decimal: s
 
 
 def _file(path: Path, names: Mapping[str, str], encoding: str, decimal: str | None) -> Source:
+    if journal.is_journal(path):
+        _check_room(path, path.stat().st_size)
+        return Source(_from_one(journal.read(path)), numbered=True)
     with path.open("rb") as file:
         start = file.read(16)
     if start.startswith(b"PAR1"):
@@ -75,7 +70,7 @@ def _file(path: Path, names: Mapping[str, str], encoding: str, decimal: str | No
     if start.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\x80", b"\xd0\xcf")):
         raise InputError(f"{path} is a workbook, an archive or a pickle. Save the log as CSV or Parquet.")
     _check_room(path, path.stat().st_size)
-    return _journal(path) if start == b"SQLite format 3\0" else _csv(path, names, encoding, decimal)
+    return _csv(path, names, encoding, decimal)
 
 
 def _check_room(what: object, size: int) -> None:
@@ -158,18 +153,6 @@ def _parquet(path: Path) -> Source:
     except ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file: {error}") from None
     return Source(_from_one(frame.drop(columns=frame.filter(regex=r"^__index_level_\d+__$").columns)))
-
-
-def _journal(path: Path) -> Source:
-    try:
-        with contextlib.closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as database:
-            if not (version := database.execute("PRAGMA user_version").fetchone()[0]):
-                raise InputError(f"{path} is a SQLite database, but not an agent's journal.")
-            files.check_version(path, version, JOURNAL_VERSION)
-            chunks = list(pd.read_sql_query("SELECT * FROM log", database, chunksize=50_000))
-    except (sqlite3.Error, pd.errors.DatabaseError) as error:
-        raise InputError(f"Cannot read the journal {path}: {error}") from None
-    return Source(_from_one(pd.concat(chunks)), numbered=True)
 
 
 def _minari_folder(path: Path) -> Any:

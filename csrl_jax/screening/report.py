@@ -7,11 +7,11 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from csrl_jax.offline import crossfit
-from csrl_jax.offline.findings import Findings
-from csrl_jax.offline.log import Log
+from csrl_jax.logs.log import Log
 from csrl_jax.results.tables import number
 from csrl_jax.rules.sets import UNRESTRICTED
+from csrl_jax.screening import crossfit
+from csrl_jax.screening.findings import Findings
 
 _MOST_ACTIONS = 12
 
@@ -52,7 +52,7 @@ def _mix(findings: Findings, log: Log) -> list[dict[str, Any]]:
 
 def render(findings: Findings, log: Log, outcome: str) -> str:
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("csrl_jax.offline", "."),
+        loader=jinja2.PackageLoader("csrl_jax.screening", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
-from csrl_jax.offline.log import Log
-from csrl_jax.offline.practice import fit_habit
+from csrl_jax.logs.log import Log
+from csrl_jax.screening.practice import fit_habit
 
 MOST_CENTRES = 48
 _CHUNK, _SAMPLE, _FEW_STATES = 16_384, 50_000, 128

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from csrl_jax.offline.evaluation import Model, Moments, Problem, mixed
-from csrl_jax.offline.improvement import Advantages, Chooser, importance
+from csrl_jax.screening.evaluation import Model, Moments, Problem, mixed
+from csrl_jax.screening.improvement import Advantages, Chooser, importance
 
 FOLDS = 5
 LEAST_EPISODES = 20

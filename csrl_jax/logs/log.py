@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from csrl_jax.base.columns import Columns, key
 from csrl_jax.base.errors import InputError, check_choice, check_count
-from csrl_jax.offline import cells
-from csrl_jax.offline.sources import key, open_source
+from csrl_jax.logs import cells
+from csrl_jax.logs.sources import open_source
 
 MOST_ACTIONS = 10_000
 _REQUIRED = ("episode", "step", "action", "reward")
@@ -50,7 +51,7 @@ class Log:
     episode: np.ndarray
     probability: np.ndarray | None
     logger: np.ndarray
-    columns: tuple[str, ...]
+    columns: Columns
     actions: tuple[Any, ...]
     states: int | None
 
@@ -304,7 +305,7 @@ def read_log(
         episode=episodes.astype(np.int32),
         probability=None if probability is None else _probability(roles.get("probability"), decimal),
         logger=pd.factorize(logger)[0].astype(np.int32),
-        columns=tuple(str(column.name) for column in observed),
+        columns=Columns(str(column.name) for column in observed),
         actions=labels,
         states=count,
     )

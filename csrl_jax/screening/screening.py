@@ -13,17 +13,17 @@ from jax import Array
 from csrl_jax.base import contexts, resources
 from csrl_jax.base.errors import InputError, check_choice, check_count
 from csrl_jax.base.masks import masked_argmax
-from csrl_jax.offline import crossfit, improvement, report
-from csrl_jax.offline.evaluation import Problem
-from csrl_jax.offline.features import MOST_CENTRES, Features, Measurements, States
-from csrl_jax.offline.findings import Findings, collect
-from csrl_jax.offline.log import Log
-from csrl_jax.offline.naming import check_layouts
+from csrl_jax.logs.log import Log
+from csrl_jax.logs.naming import check_layouts
 from csrl_jax.policy.greedy import Policy
 from csrl_jax.results import output, tables
 from csrl_jax.rules.check import show
 from csrl_jax.rules.rule import View
 from csrl_jax.rules.sets import Restrictions, as_restrictions
+from csrl_jax.screening import crossfit, improvement, report
+from csrl_jax.screening.evaluation import Problem
+from csrl_jax.screening.features import MOST_CENTRES, Features, Measurements, States
+from csrl_jax.screening.findings import Findings, collect
 
 LONGEST_EPISODE, MOST_COLUMNS = 10_000, 500
 _CHUNK = 8192

@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from csrl_jax.base.columns import key
 from csrl_jax.base.errors import InputError, check_choice
 from csrl_jax.base.user_code import as_returned_array, definition
-from csrl_jax.offline.log import Log, as_labels, as_names
-from csrl_jax.offline.sources import key
+from csrl_jax.logs.log import Log, as_labels, as_names
 from csrl_jax.rules.rule import Rule, View, describe
 from csrl_jax.rules.sets import Restrictions
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from csrl_jax.offline.crossfit import Estimate
-from csrl_jax.offline.evaluation import Problem
-from csrl_jax.offline.log import Log
+from csrl_jax.logs.log import Log
 from csrl_jax.rules.sets import UNRESTRICTED, Restrictions
+from csrl_jax.screening.crossfit import Estimate
+from csrl_jax.screening.evaluation import Problem
 
 TOO_LITTLE_DATA = "too little data"
 _CHANGES = 5

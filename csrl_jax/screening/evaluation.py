@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from csrl_jax.offline.features import SMALLEST_PROBABILITY, Features
-from csrl_jax.offline.log import Log
+from csrl_jax.logs.log import Log
+from csrl_jax.screening.features import SMALLEST_PROBABILITY, Features
 
 _STRETCHES = 5
 _LARGEST = 1e12

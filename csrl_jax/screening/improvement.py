@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from csrl_jax.offline.evaluation import Model, Problem, mixed
+from csrl_jax.screening.evaluation import Model, Problem, mixed
 
 LEAST_SUPPORT = 10
 _ROUNDS = 3

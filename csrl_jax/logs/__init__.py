@@ -1,0 +1,1 @@
+"""From a file of past episodes to one `Log`. Nothing here knows of a model."""

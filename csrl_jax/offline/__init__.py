@@ -1,1 +1,0 @@
-"""Logs of past episodes: reading them, and screening rules on them before anything is deployed."""
