@@ -58,8 +58,33 @@ def decimal_mark(columns: Sequence[pd.Series]) -> str | None:
 
 def numbers(column: pd.Series, decimal: str | None, need: str = "it must be a number") -> np.ndarray:
     """`float64[N]`, with NaN where a cell is empty. Flags count as 0 and 1."""
+    values, wordy = _parse(column, decimal)
+    refuse(column, wordy, need)
+    return values
+
+
+def words(columns: Sequence[pd.Series], decimal: str | None) -> tuple[str, ...] | None:
+    """The words of a column and its twin, sorted; or None if they hold numbers."""
+    column = pd.concat(columns)
+    values, wordy = _parse(column, decimal)
+    if wordy.sum() <= (~np.isnan(values)).sum():
+        return None
+    text = _text(column)[~_text(column).str.lower().isin(set(_MISSING) - {"none"})]
+    spellings = {key(word): word for word in sorted(text.unique(), reverse=True)}
+    return tuple(spellings[name] for name in sorted(spellings))
+
+
+def places(column: pd.Series, words: Sequence[str]) -> np.ndarray:
+    """`float64[N]`: each cell's index in `words`, or NaN."""
     if _is_numeric(column):
         return column.to_numpy(float, na_value=np.nan)
+    codes, text = _distinct(column)
+    return text.map(key).map({key(word): n for n, word in enumerate(words)}).to_numpy(float)[codes]
+
+
+def _parse(column: pd.Series, decimal: str | None) -> tuple[np.ndarray, np.ndarray]:
+    if _is_numeric(column):
+        return column.to_numpy(float, na_value=np.nan), np.zeros(len(column), bool)
     text = _text(column).str.lower().str.replace("\N{MINUS SIGN}", "-")
     text = text.str.replace(
         "(\\d)[ '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}](\\d{3})", r"\1\2", regex=True
@@ -79,8 +104,7 @@ def numbers(column: pd.Series, decimal: str | None, need: str = "it must be a nu
     values = pd.to_numeric(text.str.removesuffix("%"), errors="coerce").to_numpy(float, na_value=np.nan)
     values = np.where(text.str.endswith("%"), values / 100, values)
     values = np.where(text.isin(_FLAGS), text.isin([word for word in _FLAGS if _FLAGS[word]]), values)
-    refuse(column, np.isnan(values) & ~text.isin(_MISSING), need)
-    return values
+    return values, np.isnan(values) & ~text.isin(_MISSING).to_numpy(bool)
 
 
 def flags(column: pd.Series, decimal: str | None) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,8 @@ class Log:
         columns: the names of the observation's entries.
         actions: the actions' labels.
         states: the number of numbered states; or None.
+        left_out: by name, why each column that has no role is not in the observation.
+        dropped: the number of rows that were left out.
     """
 
     obs: np.ndarray
@@ -54,6 +56,8 @@ class Log:
     columns: Columns
     actions: tuple[Any, ...]
     states: int | None
+    left_out: dict[str, str] = field(default_factory=dict)
+    dropped: int = 0
 
     def __len__(self) -> int:
         return len(self.action)
@@ -201,14 +205,27 @@ def _observations(
     last: np.ndarray,
     decimal: str | None,
     states: Any,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, int | None]:
-    """The observations, the next ones, where those are known, and the number of states."""
+    told: Columns | None,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, int | None, Columns]:
+    """The observations, the next ones, where those are known, the number of states, and the columns."""
     need = "an observation is a finite number or a flag. Correct it, or leave the column out of `features`"
-    now = [_finite(column, decimal, need) for column in features]
-    given = [_finite(column, decimal, need, optional=True) for column in twins]
+    names = [str(column.name) for column in features]
+    words = [
+        told.categories.get(name) if told else cells.words([features[n], *twins[n : n + 1]], decimal)
+        for n, name in enumerate(names)
+    ]
+    now, given = (
+        [
+            cells.places(column, own) if own else _finite(column, decimal, need, optional=True)
+            for column, own in zip(group, words, strict=False)
+        ]
+        for group in (features, twins)
+    )
     if states and len(features) > 1:
         raise InputError(f"`states` is for a log with one feature column, and this has {len(features)}.")
-    numbered = len(features) == 1 and states is not False
+    if states:
+        cells.refuse(features[0], np.isnan(now[0]), "each row needs its state")
+    numbered = len(features) == 1 and states is not False and not words[0] and not np.isnan(now[0]).any()
     count = _count_states([*features, *twins], now + given, states) if numbered else None
 
     def stack(values: Sequence[np.ndarray]) -> np.ndarray:
@@ -217,11 +234,14 @@ def _observations(
     obs = stack(now)
     next_obs, known = obs[np.arange(len(obs)) + ~last], ~last
     if twins:
-        present = ~np.isnan(given)
-        for column, here in zip(twins, present, strict=True):
-            cells.refuse(column, ~here & present.any(0), "the rest of this next observation is given")
-        next_obs[present[0]], known = stack(given)[present[0]], known | present[0]
-    return obs, next_obs, known, count
+        present = ~np.isnan(given).all(0)
+        next_obs[present], known = stack(given)[present], known | present
+    gaps = np.atleast_1d(np.isnan(obs).any(0) | np.isnan(next_obs).any(0))
+    optional = [
+        name for name, gap in zip(names, gaps, strict=True) if gap or (told and name in told.optional)
+    ]
+    categories = {name: own for name, own in zip(names, words, strict=True) if own}
+    return obs, next_obs, known, count, Columns(names, categories, optional)
 
 
 def read_log(
@@ -273,10 +293,13 @@ def read_log(
     listed = [str(column.name) for column in columns.values()]
     if probability not in (None, "probability"):
         names["probability"] = str(probability)
+    for role, default in (("episode", np.arange(len(next(iter(columns.values()))))), ("step", 0)):
+        if names[role] == role and role not in columns:
+            columns[role] = pd.Series(default, next(iter(columns.values())).index, name=role)
     roles = {role: _take(columns, name, role, listed) for role, name in names.items()}
     reserved = {name: columns.pop(name) for name in (*_RESERVED, "probability") if name in columns}
     roles = reserved | roles
-    observed, twins = _features(columns, features, listed)
+    observed, twins = _features(columns, opened.columns if features is None else features, listed)
     decimal = decimal or cells.decimal_mark(
         [roles[role] for role in ("step", "reward", "probability") if role in roles] + observed + twins
     )
@@ -287,8 +310,8 @@ def read_log(
         observed, twins = ([column.iloc[order] for column in group] for group in (observed, twins))
     last = np.append(np.diff(episodes) != 0, True)
     terminated = _terminated(roles, last, decimal)
-    obs, next_obs, known, count = _observations(
-        observed, twins, last, decimal, opened.states if states is None else states
+    obs, next_obs, known, count, described = _observations(
+        observed, twins, last, decimal, opened.states if states is None else states, opened.columns
     )
     logger = np.zeros(len(order), np.int64)
     for name in ("rule", "deployment"):
@@ -305,7 +328,7 @@ def read_log(
         episode=episodes.astype(np.int32),
         probability=None if probability is None else _probability(roles.get("probability"), decimal),
         logger=pd.factorize(logger)[0].astype(np.int32),
-        columns=Columns(str(column.name) for column in observed),
+        columns=described,
         actions=labels,
         states=count,
     )

@@ -8,7 +8,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,24 +19,11 @@ from csrl_jax.base.columns import key
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.inputs import as_path
 from csrl_jax.logs import journal
+from csrl_jax.logs.raw import Source
 
 _SEPARATORS, _TITLE_LINES = ",;\t|", 100
 _BYTES_PER_BYTE = 6
 """About how much memory reading takes, for each byte of an uncompressed table."""
-
-
-class Source(NamedTuple):
-    """Raw cells. The frame's index is the row that an error names.
-
-    Attributes:
-        numbered: whole numbers in the action column may be indices into the labels.
-        actions, states: what the source itself says, in the terms of `read_log`.
-    """
-
-    frame: pd.DataFrame
-    numbered: bool = False
-    actions: int | None = None
-    states: int | bool | None = None
 
 
 def open_source(source: Any, names: Mapping[str, str], encoding: str, decimal: str | None) -> Source:

@@ -95,7 +95,6 @@ def test_other_names_and_encodings(read):
     ("old", "new", "message"),
     [
         ("31,0,None", "old,0,None", "Row 7, column 'age', holds 'old'"),
-        ("31,0,None", ",0,None", "Row 7, column 'age', is empty"),
         ("31,0,None", "1e99,0,None", "Row 7, column 'age'"),
         ("31,0,None", '"1,234",0,None', "Row 7, column 'age', holds '1,234'.*`decimal`"),
         ("low dose", "lo dose", "Row 4, column 'action'.*nearest is 'low dose'"),
@@ -115,6 +114,16 @@ def test_other_names_and_encodings(read):
 def test_an_error_names_the_row_and_the_column(read, old, new, message):
     with pytest.raises(csrl.InputError, match=message):
         read("A title\n\n" + CLEAN.replace(old, new))
+
+
+def test_words_gaps_and_one_row_per_person(read):
+    rows = ["North,61,0,1", "south ,,1,2", "NORTH,NA,1,3", ",30,0,4", "east,40,0,5"]
+    for order in (1, -1):
+        log = read("\n".join(["site,age,action,reward", *rows[::order]]), 2)
+        assert [word.lower() for word in log.columns.categories["site"]] == ["east", "north", "south"]
+        assert log.columns.optional == {"site", "age"} and log.episodes == 5 and log.terminated.all()
+        expected = [[1, 61], [2, np.nan], [1, np.nan], [np.nan, 30], [0, 40]]
+        np.testing.assert_array_equal(log.obs[::order], expected)
 
 
 def test_a_point_is_not_guessed_beside_decimal_commas(read):
