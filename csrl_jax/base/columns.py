@@ -1,13 +1,36 @@
 """The names of an observation's entries, and what those entries stand for."""
 
-import re
-import unicodedata
+import numbers
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from csrl_jax.base.errors import InputError, check_choice
+from csrl_jax.base.names import key, listed, parts_of, pick, places
+
+__all__ = ["Columns", "key"]
+
+_FLAGS = {**dict.fromkeys(("true", "t", "yes", "y"), 1.0), **dict.fromkeys(("false", "f", "no", "n"), 0.0)}
 
 
-def key(name: object) -> str:
-    """A name without the differences that people do not mean: case, Unicode form, spaces or underscores."""
-    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", str(name)).strip()).casefold()
+def is_traced(values: Any) -> bool:
+    """Whether a value, or an entry of a list, is being traced by JAX."""
+    if isinstance(values, list | tuple):
+        return any(map(is_traced, values))
+    return isinstance(values, jax.core.Tracer)
+
+
+def stacked(what: str, parts: Sequence[Any]) -> Any:
+    """Numbers or columns, traced or not, side by side along a last axis."""
+    xp = jnp if is_traced(parts) else np
+    arrays = [xp.asarray(part) for part in parts]
+    if len(shapes := {array.shape for array in arrays}) > 1:
+        raise InputError(f"The parts of {what} must have one shape, not {sorted(shapes)}.")
+    return xp.stack(arrays, axis=-1)
 
 
 class Columns(tuple[str, ...]):
@@ -31,3 +54,128 @@ class Columns(tuple[str, ...]):
         columns.categories = {name: tuple(words) for name, words in (categories or {}).items()}
         columns.optional = frozenset(optional)
         return columns
+
+    def __eq__(self, other: object) -> bool:
+        """Two `Columns` must also agree in what their entries stand for. A plain tuple is only names."""
+        return tuple(self) == other if not isinstance(other, Columns) else self.stored() == other.stored()
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+    def stored(self) -> dict[str, Any]:
+        """As JSON data."""
+        return {
+            "names": list(self),
+            "categories": {name: list(self.categories[name]) for name in self if name in self.categories},
+            "optional": [name for name in self if name in self.optional],
+        }
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Columns":
+        """The inverse of `stored`."""
+        return cls(stored["names"], stored["categories"], stored["optional"])
+
+    def only(self, *names: str) -> "Columns":
+        """These columns, in this order."""
+        categories = {name: self.categories[name] for name in names if name in self.categories}
+        return Columns(names, categories, self.optional.intersection(names))
+
+    def read(self, value: Any, what: str = "The observation") -> Any:
+        """`float32[D]` from one observation, or `float32[N, D]` from N of them.
+
+        What has names is matched by them, and its other parts are left out: a dict, a named tuple, a
+        pandas or xarray object, or a structured array. A list or an array is in the columns' order. A
+        column of words takes a word or its index. None, NaN and `pd.NA` are missing values.
+
+        It works on traced numbers too. Those cannot be refused, so ask `accepts` about the result.
+        """
+        array = self.arrange(value, what)
+        if not is_traced(array):
+            self.check(array, what)
+        with np.errstate(over="ignore"):
+            return array.astype(np.float32)
+
+    def arrange(self, value: Any, what: str = "The observation") -> Any:
+        """`read`, without checking or rounding the numbers."""
+        if isinstance(value, pd.Series) and len(self) == 1 and key(value.name) == key(self[0]):
+            value = value.to_frame()
+        if (parts := parts_of(value, self)) is not None:
+            cells = pick(what, parts, self)
+        elif isinstance(value, list | tuple) and any(np.ndim(x) or parts_of(x) for x in value[:1]):
+            rows = [self.arrange(row, what) for row in value]
+            return stacked(what, rows).transpose(-1, *range(rows[0].ndim))
+        else:
+            if not is_traced(value) and not isinstance(value, np.ndarray | jax.Array):
+                value = np.asarray(value, object)
+            is_list = isinstance(value, list | tuple)
+            shape = (len(value),) if is_list else value.shape or (1,)
+            if shape[-1] != len(self):
+                raise InputError(
+                    f"{what} has shape {shape}; it must have an entry for each of {listed(self)}."
+                )
+            if not is_list and value.dtype.kind not in "OSUT":
+                return self._numbers(self[0], value.reshape(shape), what)
+            cells = list(value) if is_list else list(np.moveaxis(value.reshape(shape), -1, 0))
+        return stacked(what, [self._numbers(name, x, what) for name, x in zip(self, cells, strict=True)])
+
+    def _numbers(self, name: str, cells: Any, what: str) -> Any:
+        """One column's cell or cells, with words as their indices and missing values as NaN."""
+        if is_traced(cells):
+            return jnp.asarray(cells)
+        array = np.asarray(cells, object if isinstance(cells, list | tuple) else None)
+        if array.dtype.kind in "biuf" or isinstance(cells, jax.Array):
+            return array.astype(float)
+        try:
+            codes, distinct = pd.factorize(array.astype(object).ravel())
+        except TypeError:  # JAX's numbers cannot be hashed
+            codes, distinct = np.arange(array.size), array.ravel()
+        known = np.array([*(self._number(name, cell, what) for cell in distinct), np.nan])
+        return known[codes].reshape(array.shape)
+
+    def _number(self, name: str, cell: Any, what: str) -> float:
+        if isinstance(cell, np.ndarray | jax.Array) and not cell.shape:
+            cell = cell.item()
+        if isinstance(cell, numbers.Number | np.bool_) and not isinstance(cell, complex):
+            return float(cell)  # type: ignore[arg-type]
+        if cell is None or cell is pd.NA or (isinstance(cell, str) and not cell.strip()):
+            return np.nan
+        if isinstance(cell, bytes):
+            cell = cell.decode(errors="replace")
+        if isinstance(cell, str) and name in self.categories:
+            return self.word(name, cell)
+        if isinstance(cell, str) and key(cell) in _FLAGS:
+            return _FLAGS[key(cell)]
+        need = "one of its words" if name in self.categories else "a number"
+        raise InputError(f"{what} holds {cell!r:.60} as {name!r}, which must be {need}.")
+
+    def word(self, name: str, word: str) -> int:
+        """The index of a word in a column. An unknown one is refused."""
+        words = self.categories[name]
+        if (place := places(f"The column {name!r}", words, [word])[0]) is None:
+            check_choice(f"{name!r} value", str(word), words)
+        return place or 0
+
+    def _wrong(self, obs: Any, missing: bool) -> Any:
+        sizes = np.array([len(self.categories.get(name, ())) for name in self])
+        required = np.array([not missing and name not in self.optional for name in self])
+        xp = jnp if is_traced(obs) else np
+        no_word = (sizes > 0) & ((obs < 0) | (obs >= sizes) | (obs != xp.floor(obs)))
+        return xp.where(xp.isnan(obs), required, no_word)
+
+    def accepts(self, obs: Any) -> Any:
+        """`float[..., D] -> bool[...]`: each word's index is one, and only optional values are missing."""
+        return ~self._wrong(obs, False).any(-1)
+
+    def check(self, obs: np.ndarray, what: str = "The observation", *, missing: bool = False) -> None:
+        """Refuse what `accepts` does not. With `missing`, any value may be missing."""
+        for *row, place in np.argwhere(self._wrong(obs, missing))[:1]:
+            name, cell = self[place], obs[(*row, place)]
+            where = f"{what} in row {row[0]}" if row else what
+            if np.isnan(cell):
+                raise InputError(f"{where} is not finite: {name!r} is missing, and it is not optional.")
+            raise InputError(
+                f"{where} holds {cell:g} as {name!r}, which is not the index of one of its words: "
+                f"{listed(self.categories[name])}."
+            )

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from csrl_jax.base import contexts, trees
+from csrl_jax.base.columns import Columns
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.inputs import trace_mask
 from csrl_jax.base.masks import with_fallback
@@ -30,6 +31,8 @@ class Policy:
         restrictions: a set of one, with the hard mask.
         example: the shapes and types of what its rules read.
         first_action: the action that a mask's first entry stands for.
+        columns: the names of the observation's entries, if they are known.
+        labels: the actions' labels, if they have any.
     """
 
     learner: Learner
@@ -39,6 +42,8 @@ class Policy:
     scale_observation: Callable[[Any], Any] | None
     example: View
     first_action: int = 0
+    columns: Columns | None = None
+    labels: tuple[Any, ...] | None = None
 
     @property
     def restriction(self) -> str:
