@@ -94,7 +94,7 @@ class Watched(Replay):
 def quiet_sweep(rules=RULES, **arguments):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*outside return_range")
-        defaults = {"methods": ["csrl"], "return_range": RANGE, "progress": False}
+        defaults = {"methods": ["csrl"], "return_range": rules and RANGE, "progress": False}
         return csrl.sweep(Maze(), rules, **(defaults | arguments))
 
 

@@ -1,6 +1,5 @@
 """`Agent`: the loop of `sweep`, with the caller in the environment's place."""
 
-import json
 import math
 import os
 import warnings
@@ -43,7 +42,8 @@ class Agent(Core):
         actions: a `Discrete` space, or a count. Entry i of a mask stands for action `start + i`.
         rules: from `restrictions`; by default only `U`.
         scale_observation: by default, deep learners see the discrete parts of a space one-hot.
-        method: `"auto"`, `"csrl"`, `"ssbas"` or `"unconstrained"`.
+        method: `"auto"`, `"csrl"`, `"ssbas"` or `"unconstrained"`. By default `"auto"`, or `"csrl"` if you
+            give a `learner`, `selector` or `elimination`.
         example_state: an example of the `state` that rules made by `from_state` read.
     """
 
@@ -255,13 +255,7 @@ class Agent(Core):
             if found:
                 raise InputError(f"{path} holds another agent: {'; '.join(found[:3])}. Nothing was changed.")
 
-        refuse(
-            list(
-                trees.differences(
-                    migrations.settings(meta["identity"]), json.loads(json.dumps(self._identity))
-                )
-            )
-        )
+        refuse(migrations.differences(meta["identity"], self._identity))
         if arrays["rows"].shape[1:] not in ((), (Record.width(len(self._rules), self._settings),)):
             refuse(["its records have another shape"])
         probes = Probes.restore(self._reader, arrays, meta["probes"], path)

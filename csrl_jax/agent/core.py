@@ -21,7 +21,8 @@ from csrl_jax.deployment import Budget
 from csrl_jax.elimination import Elimination
 from csrl_jax.learners.memory import Shapes
 from csrl_jax.learners.protocol import Learner
-from csrl_jax.loop.methods import Method, Run, make_settings, resolve
+from csrl_jax.loop.effects import Effects
+from csrl_jax.loop.methods import Method, Run, make_settings, resolve_one
 from csrl_jax.loop.problem import Problem
 from csrl_jax.loop.state import Status
 from csrl_jax.policy.greedy import Policy
@@ -77,16 +78,15 @@ class Core:
         shape_reward: Callable[[jax.Array], jax.Array] | None = None,
         example_state: Any = None,
         name: str = "Agent",
-        method: str = "csrl",
+        method: str | None = None,
         gamma: float | None = None,
     ):
         rules = as_restrictions(rules)
         check_count("seed", seed, 0)
         if return_range is not None:
             check_range("return_range", return_range)
-        parts = resolve([method], Method(None, True, learner, selector, elimination, budget=budget), gamma)[
-            method
-        ]
+        shared = Method(None, True, learner, selector, elimination, budget=budget)
+        method, parts = resolve_one(method, shared, rules, gamma=gamma, return_range=return_range)
         settings, self._method = make_settings(parts, seed, return_range), method
         rules = rules if parts.only is None else rules.only(*parts.only)
         size, self._first_action = spaces.actions_of(actions)
@@ -115,6 +115,7 @@ class Core:
                 "policy_value": False,
                 "methods": {method: parts},
                 "seeds": [seed],
+                "unused": Effects({method: parts}, rules).unused_paths(),
             }
         )
         self._progress = Progress()

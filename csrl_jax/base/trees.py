@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -93,10 +93,12 @@ def _describe_optimizer(optimizer: optax.GradientTransformation) -> str:
     return f"an optax optimiser that steps by {', '.join(steps)}"
 
 
-def differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
+def differences(stored: Any, given: Any, path: str = "", skip: Container[str] = ()) -> Iterator[str]:
     """Where two descriptions differ, in words. A setting that only `given` has is a later addition."""
+    if path in skip:
+        return
     if isinstance(stored, dict) and isinstance(given, dict):
         for key in stored:
-            yield from differences(stored[key], given.get(key), f"{path}.{key}".lstrip("."))
+            yield from differences(stored[key], given.get(key), f"{path}.{key}".lstrip("."), skip)
     elif stored != given:
         yield f"{path} is {stored!r} there and {given!r} here"

@@ -10,7 +10,9 @@ from csrl_jax.base.inputs import as_path
 from csrl_jax.cli import catalog, environment, values
 from csrl_jax.cli.references import References, is_reference
 from csrl_jax.deployment import Budget
-from csrl_jax.loop.methods import BUILT_IN, Method, defaults, grid_axes
+from csrl_jax.learners.auto.learner import AutoDQN
+from csrl_jax.loop.effects import Effects
+from csrl_jax.loop.methods import BUILT_IN, Method, complete, defaults, grid_axes, override, usual_names
 from csrl_jax.rules.sets import Restrictions, restrictions
 from csrl_jax.tasks.task import Preset
 
@@ -64,8 +66,11 @@ def sweep_arguments(document: Mapping[str, Any], path: Path) -> dict[str, Any]:
                 references.function(key, given[key]) if isinstance(given[key], str) else given[key]
             )
     arguments["rules"] = arguments.get("rules") or restrictions()
-    arguments["methods"] = _methods(given, arguments, references)
-    if arguments.pop("gamma", None) is not None and not any(m.auto for m in arguments["methods"].values()):
+    methods = arguments["methods"] = _methods(given, arguments, references)
+    gamma = arguments.get("gamma")
+    if gamma is not None and not any(
+        x.auto and isinstance(x.learner, AutoDQN) and x.learner.gamma == gamma for x in methods.values()
+    ):
         raise InputError(
             "`gamma` is the discount of the method 'auto'. Any other learner has it under [learner]."
         )
@@ -73,7 +78,32 @@ def sweep_arguments(document: Mapping[str, Any], path: Path) -> dict[str, Any]:
         **(arguments.get("grid") or {}),
         **_grid(given.get("grid", {}), arguments, references),
     }
-    return arguments
+    return _without_unused(given, arguments)
+
+
+def _without_unused(given: Mapping[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Leave out what a method has no use for, unless the file asks for it in vain: `sweep` refuses that."""
+    methods = complete(arguments["methods"], Method())
+    effects = Effects(methods, arguments["rules"], arguments["grid"])
+
+    def is_in(tables: Mapping[str, Any], key: str) -> bool:
+        part, _, setting = key.partition(".")
+        return part in tables and (not setting or setting in tables[part])
+
+    def pruned(name: str) -> Method:
+        method, own = methods[name], given.get("methods", {}).get(name, {})
+        for key in sorted(effects.unused(name).keys() - {"return_range"}, reverse=True):
+            if not is_in(own, key) and not (is_in(given, key) and effects.why_unused(key)):
+                part, _, setting = key.partition(".")
+                usual = setting and {key: getattr(type(getattr(method, part)), setting)}
+                method = override(method, usual) if usual else dataclasses.replace(method, **{part: None})
+        return method
+
+    spare = {"gamma", *_SETTINGS, *(given.keys() & _PARTS)}
+    if "return_range" not in given and effects.why_unused("return_range"):
+        spare.add("return_range")
+    kept = {key: value for key, value in arguments.items() if key not in spare}
+    return kept | {"methods": {name: pruned(name) for name in methods}}
 
 
 def _checked(where: str, table: Mapping[str, Any], hints: Mapping[str, Any]) -> dict[str, Any]:
@@ -161,9 +191,10 @@ def _default(part: str, method: Method, arguments: Mapping[str, Any]) -> Any:
 def _methods(
     given: Mapping[str, Any], arguments: Mapping[str, Any], references: References
 ) -> dict[str, Method]:
-    usual = arguments.get("methods") or ("csrl", "unconstrained")[: len(arguments["rules"])]
+    named = any(part in given or part in arguments for part in _SETTINGS)
+    usual = arguments.get("methods") or usual_names(named, arguments["rules"])
     known = BUILT_IN | (dict(usual) if isinstance(usual, Mapping) else {})
-    methods = {}
+    methods, reached = {}, set()
     for name, table in given.get("methods", {name: {} for name in usual}).items():
         where = f"methods.{name}"
         changes = _checked(where, values.checked(where, table, dict), _METHOD_KEYS)
@@ -176,13 +207,21 @@ def _methods(
             # What the file says for all methods also reaches a task's method that has its own part.
             own = getattr(method, part) or _default(part, method, arguments)
             shared = _part(part, own, given.get(part, {}), references)
-            changes[part] = _part(f"{where}.{part}", shared, changes.get(part, {}), references)
+            table = changes.get(part, {})
+            changes[part] = _part(f"{where}.{part}", shared, table, references)
+            if type(changes[part]) is type(shared):
+                reached |= {(part, key) for key in given.get(part, {}) if key == "type" or key not in table}
         if "budget" in given or "budget" in changes:
             episodes = changes.get("episodes", method.episodes) or arguments["episodes"]
             terms = given.get("budget", {}) | changes.get("budget", {})
+            reached |= {("budget", key) for key in terms if key not in changes.get("budget", {})}
             place = f"{where}.budget" if "budget" in changes else "budget"
             changes["budget"] = _budget(place, terms, episodes, references)
         methods[name] = dataclasses.replace(method, **changes)
+    if lost := {(part, key) for part in _PARTS for key in given.get(part, {})} - reached:
+        raise InputError(
+            f"`{'.'.join(min(lost))}` would have no effect: every method has its own. Remove it."
+        )
     return methods
 
 

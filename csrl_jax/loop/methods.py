@@ -16,6 +16,7 @@ from csrl_jax.elimination import Elimination
 from csrl_jax.learners.auto.learner import AutoDQN
 from csrl_jax.learners.deep.dqn import DoubleDQN
 from csrl_jax.learners.protocol import Learner
+from csrl_jax.loop.effects import PARTS, Effects
 from csrl_jax.loop.state import Settings
 from csrl_jax.rules.sets import UNRESTRICTED, Restrictions
 from csrl_jax.selection.protocol import Selector
@@ -28,7 +29,10 @@ _EXAMPLES = {
     "elimination": "Elimination()",
     "budget": "Budget(deployments=20, episodes=1000)",
 }
-_PARTS = tuple(_EXAMPLES)
+_NOW_AUTO = (
+    " A call that names no method, learner, selector or elimination runs 'auto'. "
+    "For the paper's method, name 'csrl'."
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class Method:
     auto: bool = False
 
 
+Methods = Iterable[str] | Mapping[str, Method] | None
 BUILT_IN = {
     "auto": Method(auto=True),
     "csrl": Method(),
@@ -81,7 +86,7 @@ class Run(NamedTuple):
 
 def fill(method: Method, defaults: Method) -> Method:
     """`method`, with what it leaves as None taken from `defaults`."""
-    for name in _PARTS:
+    for name in PARTS:
         part = getattr(method, name)
         if part is not None and (isinstance(part, type) or not hasattr(part, "check")):
             advice = " For no elimination, use the method 'ssbas'." if name == "elimination" else ""
@@ -105,10 +110,19 @@ def defaults(auto: bool = False, gamma: float | None = None) -> Method:
     return Method(learner=learner, selector=Randomised(), elimination=Elimination())
 
 
-def resolve(
-    methods: Iterable[str] | Mapping[str, Method], shared: Method, gamma: float | None = None
-) -> dict[str, Method]:
-    """Methods by name, with what they leave open taken from `shared`, or else from the defaults."""
+def usual_names(names_a_part: bool, rules: Restrictions) -> tuple[str, ...]:
+    """The methods of a call that names none: `auto`, unless it names a learner, selector or elimination."""
+    return ("csrl", "unconstrained")[: len(rules)] if names_a_part else ("auto",)
+
+
+def _names_a_part(shared: Method) -> bool:
+    return any(part is not None for part in (shared.learner, shared.selector, shared.elimination))
+
+
+def by_name(methods: Methods, shared: Method, rules: Restrictions) -> dict[str, Method]:
+    """The methods as they were written."""
+    if methods is None:
+        methods = usual_names(_names_a_part(shared), rules)
     if not isinstance(methods, Mapping):
         names = [methods] if isinstance(methods, str) else list(methods)
         for name in names:
@@ -116,24 +130,79 @@ def resolve(
         methods = {name: BUILT_IN[name] for name in names}
     if not methods:
         raise InputError("Give at least one method.")
-    resolved, shared = {}, fill(shared, Method())
     for name, method in methods.items():
         if not isinstance(name, str) or not isinstance(method, Method):
             raise InputError(f"`methods` must map names to csrl_jax.Method, not {name!r} to {method!r}.")
-        resolved[name] = fill(method, shared)
-    if gamma is not None and not any(method.auto and method.learner is None for method in resolved.values()):
+    return dict(methods)
+
+
+def complete(methods: Mapping[str, Method], shared: Method, gamma: float | None = None) -> dict[str, Method]:
+    """With what the methods leave open taken from `shared`, or else from the defaults, and checked."""
+    shared = fill(shared, Method())
+    filled = {name: fill(fill(x, shared), defaults(x.auto, gamma)) for name, x in methods.items()}
+    for method in filled.values():
+        method.learner.check()  # type: ignore[union-attr]  # its traits are read next
+    return filled
+
+
+def resolve(
+    methods: Methods,
+    shared: Method,
+    rules: Restrictions,
+    *,
+    gamma: float | None = None,
+    return_range: tuple[float, float] | None = None,
+    grid: Iterable[str] = (),
+    stored: bool = False,
+) -> dict[str, Method]:
+    """A call's methods by name, complete. Refuses an argument, or a `grid` key, that none would use.
+
+    A sweep that is already `stored` keeps every key, since its checkpoints are named by its grid.
+    """
+    written, grid = by_name(methods, shared, rules), list(grid)
+    resolved = complete(written, shared, gamma)
+    if gamma is not None and (shared.learner or not any(x.auto and not x.learner for x in written.values())):
         raise InputError(
             "`gamma` is the discount of the method 'auto'. Any other learner has its own setting."
         )
-    return {name: fill(method, defaults(method.auto, gamma)) for name, method in resolved.items()}
+    hint = _NOW_AUTO if methods is None and not _names_a_part(shared) else ""
+    for method, key in itertools.product(resolved.values(), grid):
+        try:
+            check_choice("setting", key, _settings(method))
+        except InputError as error:
+            raise InputError(f"{error}{hint}") from None
+    others = ["return_range"] * (return_range is not None) + ([] if stored else grid)
+    for key, why in Effects(resolved, rules, grid).in_vain(written, shared, others).items():
+        what = f"The grid's {key!r}" if key in grid else f"`{key}`"
+        raise InputError(f"{what} would have no effect: {why}. Remove it.{hint}")
+    return resolved
+
+
+def resolve_one(
+    method: str | None,
+    shared: Method,
+    rules: Restrictions,
+    *,
+    gamma: float | None = None,
+    return_range: tuple[float, float] | None = None,
+) -> tuple[str, Method]:
+    """`resolve` for an agent, which has one method: its name, and the method."""
+    if method is None and _names_a_part(shared):
+        method = "csrl"
+    named = None if method is None else [method]
+    (only,) = resolve(named, shared, rules, gamma=gamma, return_range=return_range).items()
+    return only
+
+
+def _settings(method: Method) -> list[str]:
+    parts = {name: part for name in PARTS if (part := getattr(method, name)) is not None}
+    return [f"{name}.{field.name}" for name, part in parts.items() for field in dataclasses.fields(part)]
 
 
 def override(method: Any, settings: Mapping[str, Any]) -> Any:
     """A copy of `method` with settings such as `{"selector.c": 3}` replaced."""
-    parts = [part for part in _PARTS if getattr(method, part) is not None]
-    valid = [f"{part}.{field.name}" for part in parts for field in dataclasses.fields(getattr(method, part))]
     for key, value in settings.items():
-        check_choice("setting", key, valid)
+        check_choice("setting", key, _settings(method))
         part, name = key.split(".")
         value = tuple(value) if isinstance(value, list) else value
         method = dataclasses.replace(

@@ -1,9 +1,11 @@
 """Bringing stored sweeps and agents from format 1 to format 2. A later file passes through unchanged."""
 
+import json
 from typing import Any
 
 import numpy as np
 
+from csrl_jax.base import trees
 from csrl_jax.learners.ucrl.sparse import LARGE
 from csrl_jax.loop.state import NEVER
 
@@ -67,3 +69,13 @@ def settings(described: Any) -> Any:
         return described
     known = _LATER_SETTINGS.get(str(described.get("type")), {}) if "gamma" in described else {}
     return known | {key: settings(value) for key, value in described.items()}
+
+
+def differences(stored: Any, given: Any) -> list[str]:
+    """Where a stored run's settings differ from the `given` ones, in words, but for those with no effect."""
+    given, before = json.loads(json.dumps(given)), list(stored.get("methods", ()))
+    if list(given.get("methods", ())) == ["auto"] and before in (["csrl"], ["csrl", "unconstrained"]):
+        step = f"methods={json.dumps(before)}" if "grid" in given else 'method="csrl"'
+        cause = "it ran the paper's method, and a call that names none now runs 'auto'"
+        return [f"{cause}. To go on with it, add {step}"]
+    return list(trees.differences(settings(stored), given, skip={"unused", *given.get("unused", ())}))

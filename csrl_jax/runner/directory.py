@@ -1,7 +1,6 @@
 """A run's directory: its configuration, a checkpoint per run, and a lock."""
 
 import contextlib
-import json
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -85,10 +84,7 @@ class RunDirectory:
         if stored is not None:
             if not arrays:  # a result's configuration holds more than the identity
                 stored = {key: stored[key] for key in identity if key in stored}
-            refuse(
-                "with other settings",
-                trees.differences(migrations.settings(stored), json.loads(json.dumps(identity))),
-            )
+            refuse("with other settings", migrations.differences(stored, identity))
         if arrays := migrations.fingerprint(arrays):
             probes = trees.from_arrays(arrays, {"probes": probes}, self.path)["probes"]
             refuse("whose functions behaved differently", functions.differences(probes[0], probes[1], arrays))

@@ -9,6 +9,8 @@ from typing import Any
 
 from csrl_jax.base import scaling, trees
 from csrl_jax.base.errors import InputError, check_count, check_range
+from csrl_jax.base.inputs import as_path
+from csrl_jax.loop.effects import Effects
 from csrl_jax.loop.methods import Method, Run, grid_axes, make_runs, resolve, seed_numbers
 from csrl_jax.loop.problem import Problem
 from csrl_jax.rules.sets import Restrictions, as_restrictions
@@ -48,12 +50,22 @@ class Request:
         shared = Method(
             None, True, given.learner, given.selector, given.elimination, given.episodes, given.budget
         )
-        methods = ("csrl", "unconstrained")[: len(rules)] if given.methods is None else given.methods
+        grid = grid_axes(given.grid)
+        stored = given.out is not None and (as_path(given.out) / "checkpoints").exists()
+        methods = resolve(
+            given.methods,
+            shared,
+            rules,
+            gamma=given.gamma,
+            return_range=given.return_range,
+            grid=grid,
+            stored=stored,
+        )
         request = cls(
             problem=Problem(env, params, scale, given.shape_reward, given.policy_value),
             rules=rules,
-            methods=resolve(methods, shared, given.gamma),
-            grid=grid_axes(given.grid),
+            methods=methods,
+            grid=grid,
             seeds=seed_numbers(given.seeds),
             return_range=given.return_range,
         )
@@ -95,6 +107,7 @@ class Request:
                 "method_names": list(self.methods),
                 "methods": {name: replace(method, episodes=None) for name, method in self.methods.items()},
                 "grid": list(self.grid.items()),
+                "unused": Effects(self.methods, self.rules, self.grid).unused_paths(),
             }
         )
 

@@ -67,20 +67,24 @@ def sweep(
 ) -> SweepResult:
     """Train every method at every grid point with every seed.
 
+    An argument that none of the methods would use is refused.
+
     Args:
         env: a gymnax environment with discrete actions.
         rules: from `restrictions`; by default only `U`.
         episodes: per run.
         seeds: a count, or the seeds' numbers. A seed's randomness depends on its number alone.
         env_params: by default the environment's own.
-        learner: by default `DoubleDQN()`.
-        selector: by default `UCB()`.
-        elimination: by default `Elimination()`.
+        learner: by default `AutoDQN()` for the method `auto`, and `DoubleDQN()` for the others.
+        selector: by default `Randomised()` for `auto`, and `UCB()` for the others.
+        elimination: by default `Elimination()`. `auto` and `ssbas` have none.
         budget: a `Budget` of deployments. By default policies may change at any time.
         methods: names among `auto`, `csrl`, `ssbas` and `unconstrained`, or your own `Method`s by name.
-            By default `csrl` and, if there are rules, `unconstrained`.
+            By default `auto`. If you give a `learner`, `selector` or `elimination`, the default is `csrl`
+            and, if there are rules, `unconstrained`.
         grid: values to try, such as `{"selector.c": [0.1, 1]}`. Each key is an axis of the result.
         return_range: scales returns to [0, 1] for the selector; by default the range seen so far.
+            `auto` has none.
         scale_observation: a function, or bounds `(low, high)` to map to [-1, 1]. Rules see raw values.
         shape_reward: changes the reward that learners and the selector see. Results keep both.
         policy_value: gives the exact value of a greedy policy `obs -> action`, for every episode.

@@ -1,6 +1,7 @@
 """The experiment of Wang, Zhou and Gu (2021): LSVI-UCB and its two variants on a hard linear MDP."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -38,27 +39,28 @@ def switching_rules(episodes: int) -> dict[str, dict[str, Switching]]:
     }
 
 
+def _learner(params: Any) -> LSVI:
+    return LSVI(params.max_steps_in_episode, params.features, states=2, beta=BETA)
+
+
 def task(preset: Preset | str = Preset.QUICK, part: str | None = None) -> Task:
     """All settings, or one part of them, with each episode's exact policy value."""
     preset = Preset(preset)
     env, params = linear_mdp.make()
-    (seeds, episodes), horizon = _SIZES[preset], params.max_steps_in_episode
+    seeds, episodes = _SIZES[preset]
     parts = switching_rules(episodes)
     if part is not None:
         check_choice("part", part, parts)
         parts = {part: parts[part]}
-    learner = LSVI(horizon, params.features, states=2, beta=BETA)
     methods = {
-        name: Method(learner=replace(learner, switching=rule))
+        name: Method(learner=replace(_learner(params), switching=rule))
         for rules in parts.values()
         for name, rule in rules.items()
     }
     arguments = {
         "env": env,
         "env_params": params,
-        "learner": learner,
         "methods": methods,
-        "return_range": (0, horizon),
         "policy_value": params.policy_value,
         "episodes": episodes,
         "seeds": seeds,
@@ -88,7 +90,9 @@ def restricted_task(preset: Preset | str = Preset.QUICK) -> Task:
         "env": linear_mdp.HardLinearMDP(params),
         "env_params": params,
         "rules": _sign_rules(signs[0]),
+        "learner": _learner(plain.arguments["env_params"]),
         "methods": None,
+        "return_range": (0, params.max_steps_in_episode),
         "policy_value": params.policy_value,
     }
     return replace(plain, name="linear-mdp", arguments={**plain.arguments, **changes})

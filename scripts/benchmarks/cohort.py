@@ -26,7 +26,7 @@ def _problem() -> tuple[Any, ...]:
 
 def one_at_a_time() -> dict[str, float]:
     csrl, rules, observations = _problem()
-    agent, seconds = csrl.Agent(observations[0], 2, rules), [0.0, 0.0]
+    agent, seconds = csrl.Agent(observations[0], 2, rules, method="csrl"), [0.0, 0.0]
     for warm in (False, True, True):
         for i in range(BATCH):
             started = time.perf_counter()

@@ -12,6 +12,7 @@ from csrl_jax import figures, tasks
 from csrl_jax.cli import document
 from csrl_jax.cli.app import app, reproduce
 from csrl_jax.cli.experiment import sweep_arguments
+from csrl_jax.runner.sweep import check_request
 
 CODE = '''
 import flax.linen as nn
@@ -184,7 +185,7 @@ def test_overrides(check):
     config = check(
         "name=My run",
         "seeds=[4, 7]",
-        "learner.network=doors.py:network",
+        "methods.csrl.learner.network=doors.py:network",
         "grid.elimination.patience=[1, 2, 3]",
         "methods.ssbas.selector.exponent=0.25",
         "methods.mine={only = 'best', episodes = 9, learner = 'Rainbow'}",
@@ -194,10 +195,11 @@ def test_overrides(check):
     assert (config["name"], config["runs"], config["hard"]) == ("My run", 3 * 3 * 2, True)
     assert ["U", "best"] in config["order"]
     usual, ssbas, mine = config["methods"].values()
-    assert usual["learner"]["hidden"] == [4] and usual["learner"]["network"]["type"] == "Dense"
+    assert ssbas["learner"]["hidden"] == [4] and usual["learner"]["network"]["type"] == "Dense"
     assert ssbas["selector"] == {"type": "UCB", "c": 10, "exponent": 0.25} and not ssbas["eliminate"]
     assert (mine["only"], mine["episodes"], mine["learner"]["type"]) == (["best"], 9, "Rainbow")
-    assert list(check("methods=['ssbas']")["methods"]) == ["ssbas"]
+    assert list(check("methods=['ssbas', 'csrl']")["methods"]) == ["ssbas", "csrl"]
+    assert "'elimination.patience' would have no effect" in check("methods=['ssbas']")
     assert check("rules=doors.py:both")["restrictions"] == ["U", "best", "worst"]
 
 
@@ -221,7 +223,7 @@ def test_a_budget_reaches_every_method_and_spans_its_episodes(check):
 
 def test_named_environments(check):
     config = check("env.params.gravity=3", text='env = "CartPole-v1"\nepisodes = 1')
-    assert config["env"]["params"]["gravity"] == 3 and list(config["methods"]) == ["csrl"]
+    assert config["env"]["params"]["gravity"] == 3 and list(config["methods"]) == ["auto"]
     assert "Did you mean 'group'" in check("env.options.grup=1", text='env = "HIV-v0"\nepisodes = 1')
     assert "gravity must be between" in check(
         "env.options.gravity=1", text='env = "LunarLander-v0"\nepisodes = 1'
@@ -342,7 +344,7 @@ def test_a_tilde_is_the_home_directory_in_the_file_and_on_the_command_line(check
 def test_auto_has_its_own_learner_unless_the_file_names_one(tmp_path):
     def methods(text):
         (path := tmp_path / "auto.toml").write_text(f'episodes = 5\nmethods = ["auto", "csrl"]\n{text}')
-        return sweep_arguments(document.read(path, ()), path)["methods"]
+        return check_request(**sweep_arguments(document.read(path, ()), path)).methods
 
     found = methods('env = "CartPole-v1"\ngamma = 0.9')
     assert (found["auto"].learner, found["auto"].selector) == (csrl_jax.AutoDQN(0.9), csrl_jax.Randomised())

@@ -45,7 +45,7 @@ def test_every_sweep_is_valid(preset):
     tasks = [budgets.sweep(name, preset) for name in budgets.TASKS]
     tasks += [task for name in selector_tasks.TASKS for task in selector_tasks.sweeps(name, preset).values()]
     for task in tasks:
-        assert check_request(**task.arguments).size >= 2
+        assert check_request(**task.used()).size >= 2
     assert len({task.name for task in tasks}) == 5 + 4 * 3
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 import csrl_jax as csrl
 from csrl_jax.figures import figure3
-from csrl_jax.loop.methods import Method, make_runs, resolve
+from csrl_jax.loop.methods import Method, complete, make_runs
 from csrl_jax.tasks import lander
 from csrl_jax.tasks.task import Preset
 
@@ -85,7 +85,7 @@ def test_every_preset_is_valid_and_gives_its_methods_different_settings(make, pr
     defaults = Method(
         None, True, given["learner"], csrl.UCB(), given.get("elimination", csrl.Elimination()), 1
     )
-    runs = make_runs(resolve(given["methods"], defaults), {}, [0], given["rules"], given["return_range"])
+    runs = make_runs(complete(given["methods"], defaults), {}, [0], given["rules"], given["return_range"])
     assert len({repr((run.restrictions.names, run.settings[1:4])) for run in runs}) == len(runs)
 
 

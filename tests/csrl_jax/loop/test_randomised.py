@@ -93,6 +93,6 @@ def test_an_agent_takes_dicts_images_and_numbers():
 
 def test_gamma_belongs_to_autos_own_learner():
     with pytest.raises(csrl.InputError, match="`gamma` is the discount of the method 'auto'"):
-        csrl.sweep(Shop(), episodes=1, gamma=0.9)
+        csrl.sweep(Shop(), episodes=1, methods=["csrl"], gamma=0.9)
     with pytest.raises(csrl.InputError, match="gamma must be a number from 0 to 1"):
         csrl.sweep(Shop(), episodes=1, methods=["auto"], gamma=2)

@@ -114,7 +114,12 @@ def test_jaxs_context_managers_hold_in_the_worker_threads():
         seen.add((threading.current_thread() is threading.main_thread(), *settings))
 
     with jax.default_matmul_precision("bfloat16"), jax.default_device(device):
-        quiet_sweep(None, **JOB | {"episodes": 2}, callback=note, shape_reward=lambda r: note() or r)
+        quiet_sweep(
+            None,
+            **JOB | {"episodes": 2, "elimination": None},
+            callback=note,
+            shape_reward=lambda r: note() or r,
+        )
     assert seen == {(False, "bfloat16", device)}
 
 

@@ -144,7 +144,7 @@ def test_a_wrapper_that_forgets_the_final_observation_is_refused():
             return obs + 1, *rest
 
     with pytest.raises(csrl.InputError, match="final_observation"):
-        csrl.sweep(Shifted(Maze()), **JOB)
+        csrl.sweep(Shifted(Maze()), RULES, **JOB)
 
 
 def test_a_non_finite_return_is_named():
