@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from csrl_jax.base.errors import InputError, check_choice
-from csrl_jax.base.names import key, listed, parts_of, pick, places
+from csrl_jax.base.names import has_names, key, listed, parts_of, pick, places
 
 __all__ = ["Columns", "key"]
 
@@ -22,6 +22,21 @@ def is_traced(values: Any) -> bool:
     if isinstance(values, list | tuple):
         return any(map(is_traced, values))
     return isinstance(values, jax.core.Tracer)
+
+
+def _is_row(value: Any) -> bool:
+    return isinstance(value, list | tuple) or has_names(value) or bool(np.ndim(value))
+
+
+def as_numbers(value: Any) -> Any:
+    """`value` as an array, if it is nothing but numbers with no names; or else None."""
+    if has_names(value):
+        return None
+    try:
+        array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    except (TypeError, ValueError):
+        return None
+    return None if array.dtype.kind in "OSUT" else array
 
 
 def stacked(what: str, parts: Sequence[Any]) -> Any:
@@ -103,30 +118,39 @@ class Columns(tuple[str, ...]):
             value = value.to_frame()
         if (parts := parts_of(value, self)) is not None:
             cells = pick(what, parts, self)
-        elif isinstance(value, list | tuple) and any(np.ndim(x) or parts_of(x) for x in value[:1]):
+        elif (array := as_numbers(value)) is not None:
+            return self._rows(array, what)
+        elif isinstance(value, list | tuple) and value and _is_row(value[0]):
             rows = [self.arrange(row, what) for row in value]
             return stacked(what, rows).transpose(-1, *range(rows[0].ndim))
         else:
-            if not is_traced(value) and not isinstance(value, np.ndarray | jax.Array):
-                value = np.asarray(value, object)
-            is_list = isinstance(value, list | tuple)
-            shape = (len(value),) if is_list else value.shape or (1,)
-            if shape[-1] != len(self):
-                raise InputError(
-                    f"{what} has shape {shape}; it must have an entry for each of {listed(self)}."
-                )
-            if not is_list and value.dtype.kind not in "OSUT":
-                return self._numbers(self[0], value.reshape(shape), what)
-            cells = list(value) if is_list else list(np.moveaxis(value.reshape(shape), -1, 0))
-        return stacked(what, [self._numbers(name, x, what) for name, x in zip(self, cells, strict=True)])
+            array = (
+                np.fromiter(value, object) if isinstance(value, list | tuple) else np.asarray(value, object)
+            )
+            rows = self._rows(array, what)
+            cells = [rows[..., place][()] for place in range(len(self))]
+        return stacked(what, [self.numbers(name, x, what) for name, x in zip(self, cells, strict=True)])
 
-    def _numbers(self, name: str, cells: Any, what: str) -> Any:
+    def _rows(self, array: Any, what: str) -> Any:
+        if (array.shape or (1,))[-1] != len(self):
+            raise InputError(
+                f"{what} has shape {array.shape}; it must have an entry for each of {listed(self)}."
+            )
+        return array.reshape(array.shape or (1,))
+
+    def flat(self, value: Any, what: str) -> Any:
+        """`arrange`, which leaves plain numbers in whatever shape they have."""
+        return self.arrange(value, what) if (array := as_numbers(value)) is None else array
+
+    def numbers(self, name: str, cells: Any, what: str) -> Any:
         """One column's cell or cells, with words as their indices and missing values as NaN."""
-        if is_traced(cells):
+        if is_traced(cells) or isinstance(cells, jax.Array):
             return jnp.asarray(cells)
         array = np.asarray(cells, object if isinstance(cells, list | tuple) else None)
-        if array.dtype.kind in "biuf" or isinstance(cells, jax.Array):
-            return array.astype(float)
+        if array.dtype.kind in "biuf":
+            for cell in np.unique(array).tolist() if name in self.categories else ():
+                self._number(name, cell, what)
+            return array
         try:
             codes, distinct = pd.factorize(array.astype(object).ravel())
         except TypeError:  # JAX's numbers cannot be hashed
@@ -138,19 +162,25 @@ class Columns(tuple[str, ...]):
         if isinstance(cell, np.ndarray | jax.Array) and not cell.shape:
             cell = cell.item()
         if isinstance(cell, numbers.Number | np.bool_) and not isinstance(cell, complex):
-            return float(cell)  # type: ignore[arg-type]
+            number, words = float(cell), self.categories.get(name, ())  # type: ignore[arg-type]
+            if (text := f"{number:.15g}") in words and words.index(text) != number:
+                raise InputError(
+                    f"{what} holds {text} as {name!r}, which may be a word or a word's index. "
+                    f"Give the word as text: {listed(words)}."
+                )
+            return number
         if cell is None or cell is pd.NA or (isinstance(cell, str) and not cell.strip()):
             return np.nan
         if isinstance(cell, bytes):
             cell = cell.decode(errors="replace")
         if isinstance(cell, str) and name in self.categories:
-            return self.word(name, cell)
+            return self._word(name, cell)
         if isinstance(cell, str) and key(cell) in _FLAGS:
             return _FLAGS[key(cell)]
         need = "one of its words" if name in self.categories else "a number"
         raise InputError(f"{what} holds {cell!r:.60} as {name!r}, which must be {need}.")
 
-    def word(self, name: str, word: str) -> int:
+    def _word(self, name: str, word: str) -> int:
         """The index of a word in a column. An unknown one is refused."""
         words = self.categories[name]
         if (place := places(f"The column {name!r}", words, [word])[0]) is None:
@@ -170,6 +200,8 @@ class Columns(tuple[str, ...]):
 
     def check(self, obs: np.ndarray, what: str = "The observation", *, missing: bool = False) -> None:
         """Refuse what `accepts` does not. With `missing`, any value may be missing."""
+        if missing and not self.categories:
+            return
         for *row, place in np.argwhere(self._wrong(obs, missing))[:1]:
             name, cell = self[place], obs[(*row, place)]
             where = f"{what} in row {row[0]}" if row else what

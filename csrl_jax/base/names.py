@@ -3,10 +3,11 @@
 import dataclasses
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -39,7 +40,7 @@ def parts_of(value: Any, wanted: Sequence[Any] = ()) -> Parts | None:
 
     pandas labels an axis that has no names 0, 1, 2 and so on. Those count as names only if they are `wanted`.
     """
-    if type(value) is np.ndarray and value.dtype.names is None:
+    if isinstance(value, jax.Array) or (type(value) is np.ndarray and value.dtype.names is None):
         return None
     if isinstance(value, xr.Dataset):
         return [(name, part.to_numpy()) for name, part in value.variables.items()]
@@ -59,6 +60,13 @@ def parts_of(value: Any, wanted: Sequence[Any] = ()) -> Parts | None:
     return None
 
 
+def has_names(value: Any) -> bool:
+    """Whether a value has names, or is a list of rows that do."""
+    if type(value) in (list, tuple):
+        return any(has_names(row) for row in value if not isinstance(row, int | float))
+    return parts_of(value) is not None
+
+
 def places(what: str, given: Sequence[Any], wanted: Sequence[Any]) -> list[int | None]:
     """Where each wanted name is among the given ones, or None. An exact match comes before one by `key`."""
     texts, exact, loose = set(map(str, wanted)), defaultdict(list), defaultdict(list)
@@ -69,7 +77,8 @@ def places(what: str, given: Sequence[Any], wanted: Sequence[Any]) -> list[int |
         if len(matches) > 1:
             raise InputError(f"{what} has {name!r} twice: {given[matches[0]]!r} and {given[matches[1]]!r}.")
     taken = [matches[0] if matches else None for matches in found]
-    return [place if taken.count(place) == 1 else None for place in taken]
+    uses = Counter(taken)
+    return [place if uses[place] == 1 else None for place in taken]
 
 
 def _loosely(name: Any) -> str:

@@ -11,6 +11,7 @@ from jax import Array
 
 from csrl_jax.base.errors import InputError, check_count
 from csrl_jax.base.inputs import as_array
+from csrl_jax.base.names import parts_of
 
 
 @struct.dataclass
@@ -55,8 +56,12 @@ def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
     return jax.tree.map(visit, tree, is_leaf=lambda x: isinstance(x, list))
 
 
-def narrow(name: str, value: Any) -> np.ndarray:
-    """`value` as an array of the type that JAX would give it."""
+def narrow(name: str, value: Any) -> Any:
+    """`value` as an array of the type that JAX would give it. A value with names becomes a dict of those."""
+    if parts := parts_of(value):
+        if len(named := {str(label): narrow(f"{name}.{label}", x) for label, x in parts}) < len(parts):
+            raise InputError(f"`{name}` has a name twice.")
+        return named
     kind = np.asarray(value).dtype
     return as_array(name, value, None, jax.dtypes.canonicalize_dtype(kind) if kind.kind in "biuf" else float)
 
@@ -64,11 +69,13 @@ def narrow(name: str, value: Any) -> np.ndarray:
 def spec_of(name: str, template: Any) -> Any:
     """The shapes and types of a space's members, or of an example."""
 
-    def spec(x: Any) -> jax.ShapeDtypeStruct:
+    def spec(x: Any) -> Any:
         if not _is_space(x):
             x = x if isinstance(x, jax.Array) else narrow(name, x)
         elif x.shape is None:
             raise InputError(f"Observations must have a fixed shape, which those of {x} do not.")
+        if isinstance(x, dict):
+            return jax.tree.map(spec, x)
         return jax.ShapeDtypeStruct(
             x.shape, jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
         )

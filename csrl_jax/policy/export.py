@@ -12,11 +12,13 @@ import numpy as np
 from jax import Array
 
 from csrl_jax.base import files, xla
+from csrl_jax.base.columns import Columns
 from csrl_jax.base.errors import InputError
-from csrl_jax.base.inputs import Field, as_path, fields_of, read_mask
+from csrl_jax.base.inputs import Field, as_path, as_traced, by_action, fields_of, with_columns
+from csrl_jax.base.names import parts_of
 from csrl_jax.rules.sets import NAN_ADVICE
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PLATFORMS = ("cpu", "cuda", "tpu")
 NO_ACTION = np.iinfo(np.int32).min
 """What a program gives when it has no legal action. It is no valid index, even from the end."""
@@ -63,36 +65,62 @@ class PortablePolicy:
         restriction: the name of the restriction that it obeys.
         fields: the program's inputs. `has_info` is among them if it can do without `info`.
         program: from the inputs by name to `(action, ok)`. It can be traced by `jit` and `vmap`.
+        columns: the names of the observation's entries; None if they are not known.
+        actions: the actions' labels, in the order of a mask. A file of format 1 has None.
     """
 
     restriction: str
     num_actions: int
     fields: tuple[Field, ...]
     program: Program
+    columns: Columns | None = None
+    actions: tuple[Any, ...] | None = None
+
+    def _find(self, obs: Any, state: Any, info: Any, mask: Any, step: Any) -> list[tuple[Field, Any]]:
+        """Each input, with the argument that holds it."""
+        has_info = info is not None and parts_of(info) != []
+        labels = self.actions or range(self.num_actions)
+        given = {"obs": obs, "state": state, "info": info if has_info else None, "has_info": has_info}
+        given["mask"] = np.ones(self.num_actions, bool) if mask is None else by_action("`mask`", mask, labels)
+        given["step"] = step
+        blank = not has_info and any(field.name == "has_info" for field in self.fields)
+        return [
+            (field._replace(path=(field.name,)), np.zeros(field.shape, field.dtype))
+            if blank and field.path[0] == "info"
+            else (field, given[str(field.path[0])])
+            for field in self.fields
+        ]
+
+    def decide(
+        self, obs: Any, *, state: Any = None, info: Any = None, mask: Any = None, step: Any = None
+    ) -> tuple[Array, Array]:
+        """`(action, ok)`, as a pure function for `jit` and `vmap`. See `Policy.decide`."""
+        inputs, fits = {}, True
+        for field, argument in self._find(obs, state, info, mask, step):
+            inputs[field.name], fit = as_traced(field.name, field.locate(argument), field.shape, field.dtype)
+            fits &= fit
+        action, ok = self.program(inputs)
+        return jnp.where(fits, action, NO_ACTION), ok & fits
 
     def __call__(
         self, obs: Any, *, state: Any = None, info: Any = None, mask: Any = None, step: Any = None
     ) -> int:
         """The action at one raw observation. `mask: bool[A]` is a hard mask for this call."""
-        given = {"obs": obs, "state": state, "info": info or None, "has_info": bool(info), "step": step}
-        given["mask"] = read_mask(mask, self.num_actions)
-        blank = not info and any(field.name == "has_info" for field in self.fields)
-        inputs = {
-            field.name: np.zeros(field.shape, field.dtype)
-            if blank and field.path[0] == "info"
-            else field.read(given[str(field.path[0])])
-            for field in self.fields
-        }
+        inputs = {field.name: field.read(x) for field, x in self._find(obs, state, info, mask, step)}
         action = int(self.program(inputs)[0])
         if action != NO_ACTION:
             return action
-        if not all(np.isfinite(inputs[field.name]).all() for field in self.fields if field.path[0] == "obs"):
-            raise InputError("The observation is not finite.")
-        message = "The hard mask allows no action here, or the scaled observation is not valid."
+        for field in self.fields:
+            array = inputs[field.name]
+            if field.columns:
+                field.columns.check(array.ravel())
+            if field.path[0] == "obs" and (np.isinf(array) if field.columns else ~np.isfinite(array)).any():
+                raise InputError("The observation is not finite.")
+        message = "The hard mask allows no action here, or the observation, once scaled, is not valid."
         if nans := [f"`{name}`" for name, array in inputs.items() if np.isnan(array).any()]:
             message += (
-                f" There is a NaN in {', '.join(nans)}, and a hard mask allows nothing where a NaN "
-                f"let an action through. {NAN_ADVICE}"
+                f" There is a NaN in {', '.join(nans)}, and a NaN never lets an action through a hard "
+                f"mask. {NAN_ADVICE}"
             )
         raise InputError(message)
 
@@ -109,6 +137,8 @@ class PortablePolicy:
         meta = {
             "restriction": self.restriction,
             "num_actions": self.num_actions,
+            "columns": self.columns.stored() if self.columns else None,
+            "actions": self.actions and [_stored(label) for label in self.actions],
             "inputs": [
                 {"name": f.name, "path": f.path, "shape": f.shape, "dtype": np.dtype(f.dtype).name}
                 for f in self.fields
@@ -120,6 +150,14 @@ class PortablePolicy:
         }
         as_bytes = {name: np.frombuffer(blob, np.uint8) for name, blob in arrays.items()}
         files.save_arrays(as_path(path), "policy", FORMAT_VERSION, as_bytes, meta)
+
+
+def _stored(label: Any) -> Any:
+    """A label as JSON can hold it: a number, a flag, or else text."""
+    label = label.item() if isinstance(label, np.number | np.bool_) else label
+    return (
+        label if type(label) in (bool, int) or (type(label) is float and np.isfinite(label)) else str(label)
+    )
 
 
 def load_policy(path: str | os.PathLike[str]) -> PortablePolicy:
@@ -141,13 +179,18 @@ def load_policy(path: str | os.PathLike[str]) -> PortablePolicy:
         meta["kept_inputs"],
         convention,
     )
-    program = _at_any_precision(exported.call, fields)
-    return PortablePolicy(meta["restriction"], meta["num_actions"], fields, program)
+    program = _at_any_precision(jax.custom_batching.sequential_vmap(exported.call), fields)
+    columns = Columns.from_stored(meta["columns"]) if meta.get("columns") else None
+    actions = tuple(meta["actions"]) if meta.get("actions") else None
+    named = tuple(with_columns(fields, columns))
+    return PortablePolicy(meta["restriction"], meta["num_actions"], named, program, columns, actions)
 
 
-def flatten(function: Callable[..., Any], specs: Mapping[str, Any]) -> tuple[tuple[Field, ...], Program]:
+def flatten(
+    function: Callable[..., Any], specs: Mapping[str, Any], columns: Columns | None
+) -> tuple[tuple[Field, ...], Program]:
     """`function(**specs)` as a program over named arrays: those that it uses, and all of `obs`."""
-    fields, tree = fields_of(specs), jax.tree.structure(specs)
+    fields, tree = fields_of(specs, columns), jax.tree.structure(specs)
     read = xla.inputs_read(lambda arguments: function(**arguments), specs)
     used = [field for field, is_read in zip(fields, read, strict=True) if is_read or field.path[0] == "obs"]
 

@@ -8,15 +8,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from csrl_jax.base import contexts, trees
 from csrl_jax.base.columns import Columns
 from csrl_jax.base.errors import InputError
-from csrl_jax.base.inputs import trace_mask
+from csrl_jax.base.inputs import fields_of
 from csrl_jax.base.masks import with_fallback
-from csrl_jax.learners.protocol import Learner
+from csrl_jax.learners.protocol import Learner, Traits
 from csrl_jax.policy import export
+from csrl_jax.rules.layouts import agreed
 from csrl_jax.rules.rule import View
 from csrl_jax.rules.sets import Restrictions
 
@@ -25,14 +27,16 @@ from csrl_jax.rules.sets import Restrictions
 class Policy:
     """Call it with a raw observation, and `state` or `info` if its rules read them.
 
-    A policy that depends on the step of the episode, as LSVI's does, also needs `step`, from 0.
+    What has names is matched by them. A policy that depends on the step of the episode, as LSVI's does,
+    also needs `step`, from 0.
 
     Attributes:
         restrictions: a set of one, with the hard mask.
         example: the shapes and types of what its rules read.
         first_action: the action that a mask's first entry stands for.
-        columns: the names of the observation's entries, if they are known.
-        labels: the actions' labels, if they have any.
+        columns: the names of the observation's entries; by default those that its rules know, if any.
+            With no scaling, the learner is shown the missing values of the optional ones, as NaN.
+        labels: the actions' labels; by default those that its rules know, if any.
     """
 
     learner: Learner
@@ -44,6 +48,41 @@ class Policy:
     first_action: int = 0
     columns: Columns | None = None
     labels: tuple[Any, ...] | None = None
+
+    def __post_init__(self) -> None:
+        rules = self.restrictions.bound(self.columns, self.labels)
+        known, columns = agreed(rules.layouts), self.columns
+        if known.columns and not isinstance(columns, Columns):
+            columns = Columns(known.columns, known.columns.categories, self._filled_in(known.columns))
+        for name, value in (("restrictions", rules), ("columns", columns), ("labels", known.labels or None)):
+            object.__setattr__(self, name, value)
+
+    def _filled_in(self, columns: Columns) -> list[str]:
+        """The columns whose missing values the scaling replaces, so that the learner never sees them."""
+        if self.scale_observation is None:
+            return []
+        fields, scale = fields_of({"obs": self.example.obs}, columns), self.scale_observation
+
+        def count_nans(place: Array) -> Array:
+            """In the scaled observation, if only this column is missing."""
+            leaves = [jnp.zeros(field.shape, field.dtype) for field in fields]
+            for i, field in enumerate(fields):
+                if field.columns and jnp.issubdtype(field.dtype, jnp.floating):
+                    here = place == np.reshape([columns.index(name) for name in field.columns], field.shape)
+                    leaves[i] = jnp.where(here, jnp.nan, leaves[i])
+            seen = scale(jax.tree.unflatten(jax.tree.structure(self.example.obs), leaves))
+            return jnp.sum(jnp.stack([jnp.isnan(x).sum() for x in jax.tree.leaves(seen)]))
+
+        floats = {name for f in fields if jnp.issubdtype(f.dtype, jnp.floating) for name in f.columns or ()}
+        usual, *counts = jax.jit(lambda: jax.lax.map(count_nans, np.arange(-1, len(columns))))().tolist()
+        return [
+            name for name, count in zip(columns, counts, strict=True) if count <= usual and name in floats
+        ]
+
+    @property
+    def actions(self) -> tuple[Any, ...]:
+        """The actions' labels, in the order of a mask. Without labels, these are the actions' numbers."""
+        return self.labels or tuple(range(self.first_action, self.first_action + self.num_actions))
 
     @property
     def restriction(self) -> str:
@@ -59,30 +98,38 @@ class Policy:
         """
         return self._portable(obs, state=state, info=info, mask=mask, step=step)
 
-    @contexts.true_float32()
     def decide(
         self, obs: Any, *, state: Any = None, info: Any = None, mask: Any = None, step: Any = None
     ) -> tuple[Array, Array]:
         """`(action, ok)`, as a pure function for `jit` and `vmap`.
 
-        `ok` is false if no action is legal, the observation is not finite, a NaN let an action
-        through the hard mask, or a traced `mask` holds anything but zeros and ones. The action is
-        then the lowest `int32`. A mask that can be seen to be wrong raises `InputError`.
+        Where a call would refuse a number, or find no legal action, `ok` is false and the action is the
+        lowest `int32`. What can be seen to be wrong while tracing, such as a name, a word, a shape or a
+        constant `mask`, raises `InputError`.
         """
-        return self._choose(
-            obs, *self.restrictions.written(View(obs, state, info), self.num_actions), mask, step
-        )
+        return self._portable.decide(obs, state=state, info=info, mask=mask, step=step)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one `.npz` file that runs without this package, Flax or the rules' code."""
         self._portable.save(path)
 
-    def _choose(self, obs: Any, written: Array, hard: Array, mask: Any, step: Any) -> tuple[Array, Array]:
+    def _is_valid(self, obs: Any, seen: Any) -> Array:
+        """Whether the columns accept `obs`, and the learner can act on what it has `seen` of it."""
+        fields, leaves = fields_of({"obs": self.example.obs}, self.columns), jax.tree.leaves(obs)
+        valid = jnp.bool(True)
+        for i, field in enumerate(fields):
+            if field.columns:
+                valid &= field.columns.accepts(leaves[i].ravel())
+                leaves[i] = jnp.where(jnp.isnan(leaves[i]), 0, leaves[i])
+        if states := getattr(self.learner, "traits", Traits()).states:
+            valid &= jnp.all((seen >= 0) & (seen < states))
+        return valid & trees.is_finite(leaves if self.scale_observation is None else seen)
+
+    def _choose(self, obs: Any, written: Array, hard: Array, mask: Array, step: Array) -> tuple[Array, Array]:
         seen = obs if self.scale_observation is None else self.scale_observation(obs)
-        hard = hard if mask is None else hard & trace_mask(mask, self.num_actions)
-        now = self.learner.at_step(self.learner_state, step)
+        now, hard = self.learner.at_step(self.learner_state, step), hard & mask
         action = self.learner.greedy(now, seen, with_fallback(written, hard)[0][0])
-        ok = hard.any() & trees.is_finite(seen)
+        ok = hard.any() & self._is_valid(obs, seen)
         return jnp.where(ok, action + self.first_action, export.NO_ACTION).astype(jnp.int32), ok
 
     @cached_property
@@ -112,4 +159,7 @@ class Policy:
             "mask": jax.ShapeDtypeStruct((self.num_actions,), bool),
             "step": jax.ShapeDtypeStruct((), jnp.int32),
         }
-        return export.PortablePolicy(self.restriction, self.num_actions, *export.flatten(decide, specs))
+        fields, program = export.flatten(decide, specs, self.columns)
+        return export.PortablePolicy(
+            self.restriction, self.num_actions, fields, program, self.columns, self.actions
+        )

@@ -4,16 +4,20 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax import Array
 
 from csrl_jax.base.errors import InputError, check_count
+from csrl_jax.base.inputs import by_action, refuse_names
 from csrl_jax.base.masks import pack
-from csrl_jax.base.user_code import as_returned_array
+from csrl_jax.base.names import parts_of
+from csrl_jax.base.user_code import as_returned_array, definition
+from csrl_jax.rules.layouts import Layouts, agreed, around, laid_out
 
 
 class View(NamedTuple):
@@ -40,10 +44,19 @@ class Rule:
     single_action: bool = False
     reads: frozenset[str] = frozenset({"obs"})
     description: str = ""
-    layouts: frozenset[tuple[tuple[str, ...], tuple[Any, ...]]] = frozenset()
+    layouts: Layouts = frozenset()
 
     def __call__(self, obs: Any, state: Any = None, info: Any = None) -> Array:
         return self.mask(View(obs, state, info))
+
+    def within(self, layouts: Layouts) -> "Rule":
+        """The same rule, whose parts with names read observations as `layouts` describe them."""
+
+        def mask(view: View) -> Array:
+            with laid_out(view.obs, layouts):
+                return self.mask(view)
+
+        return replace(self, mask=mask) if layouts else self
 
     def __and__(self, other: "RuleLike") -> "Rule":
         return all_of(self, other)
@@ -55,11 +68,32 @@ class Rule:
     __ror__ = __or__
 
 
-RuleLike = Rule | Callable[[Any], Any]
+class HasRule(Protocol):
+    """Something that can stand for a rule, such as a decision tree."""
+
+    @property
+    def rule(self) -> Rule: ...
+
+
+RuleLike = Rule | HasRule | Callable[[Any], Any]
+
+
+def _in_order(what: str, value: Any) -> Any:
+    """An entry per action. If they have names, those must be the actions' labels or their indices."""
+    labels = agreed(around()[1]).labels
+    if (parts := parts_of(value, labels)) is None:
+        return value
+    if not labels and {str(name) for name, _ in parts} != set(map(str, range(len(parts)))):
+        raise InputError(
+            f"{what} has names, and the actions' labels are not known here. Write the rule with `by_name`, "
+            "or give a plain array in the actions' order."
+        )
+    return by_action(what, value, labels or range(len(parts)))
 
 
 def _call(function: Callable[[Any], Any], argument: Any) -> Array:
-    return as_returned_array(function, function(argument))
+    said = function(argument)
+    return as_returned_array(function, _in_order(f"What {definition(function)} returned", said))
 
 
 def describe(function: Any) -> str:
@@ -70,9 +104,9 @@ def describe(function: Any) -> str:
 
 
 def as_rule(rule: RuleLike) -> Rule:
-    """Wrap a plain function `obs -> bool[A]`."""
-    if isinstance(rule, Rule):
-        return rule
+    """Wrap a plain function `obs -> bool[A]`, or take the `rule` of an object that has one."""
+    if isinstance(own := getattr(rule, "rule", rule), Rule):
+        return own
     if not callable(rule):
         raise InputError(f"A rule must be a function from an observation to a mask, not {rule!r}.")
     return Rule(lambda view: _call(rule, view.obs), description=describe(rule))
@@ -91,12 +125,13 @@ def _combine(join: Callable[[Array, Array], Array], rules: tuple[RuleLike, ...])
 
     said = " ".join(f"({i}) {part.description or 'Not described.'}" for i, part in enumerate(parts, 1))
     lead = "All of these hold:" if join is operator.and_ else "At least one of these holds:"
+    layouts = frozenset().union(*(part.layouts for part in parts))
     return Rule(
         mask,
         reads=frozenset().union(*(part.reads for part in parts)),
         description=f"{lead} {said}" if any(part.description for part in parts) else "",
-        layouts=frozenset().union(*(part.layouts for part in parts)),
-    )
+        layouts=layouts,
+    ).within(layouts)
 
 
 def all_of(*rules: RuleLike) -> Rule:
@@ -135,13 +170,18 @@ def prerequisites(graph: Any, done: Callable[[Any], Array]) -> Rule:
         graph: `bool[A, A]`, where `graph[j, i]` says that action i must be done before action j.
         done: maps an observation to `bool[A]`.
     """
-    needs = np.asarray(graph, bool)
-    if needs.ndim != 2 or needs.shape[0] != needs.shape[1]:
-        raise InputError(f"A prerequisite graph must be a square array, not shape {needs.shape}.")
-    packed = np.packbits(np.pad(needs, [(0, 0), (0, -len(needs) % 32)]), axis=1, bitorder="little")
-    words = packed.view("<u4")
+    if not (is_table := isinstance(graph, pd.DataFrame)):
+        refuse_names("graph", graph)
+    if (given := np.array(graph, bool)).ndim != 2 or given.shape[0] != given.shape[1]:
+        raise InputError(f"A prerequisite graph must be a square array, not shape {given.shape}.")
+
+    def in_order(axis: pd.Index) -> np.ndarray:
+        return np.asarray(_in_order("The prerequisite graph", pd.Series(range(len(axis)), axis)))
 
     def mask(view: View) -> Array:
+        needs = given[np.ix_(*map(in_order, graph.axes))] if is_table else given
+        packed = np.packbits(np.pad(needs, [(0, 0), (0, -len(needs) % 32)]), axis=1, bitorder="little")
+        words = packed.view("<u4")
         open_ = ~_call(done, view.obs).astype(bool)
         if open_.shape != (len(needs),):
             raise InputError(f"`done` gave shape {open_.shape} for a graph of {len(needs)} actions.")
@@ -179,4 +219,5 @@ def from_info(function: Callable[[Any], Any], *, at_reset: RuleLike | None = Non
         return first.mask(view)
 
     reads = frozenset({"info"}) | (first.reads if first else frozenset())
-    return Rule(mask, reads=reads, description=describe(function))
+    layouts = first.layouts if first else frozenset()
+    return Rule(mask, reads=reads, description=describe(function), layouts=layouts).within(layouts)

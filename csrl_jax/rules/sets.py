@@ -4,18 +4,25 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from csrl_jax.base.columns import Columns
 from csrl_jax.base.errors import InputError, check_choice
+from csrl_jax.base.inputs import fields_of
 from csrl_jax.base.masks import with_fallback
 from csrl_jax.base.user_code import explained
 from csrl_jax.rules import nan_flow
+from csrl_jax.rules.layouts import Layouts, agreed, check_columns, check_labels, completed
 from csrl_jax.rules.rule import Rule, RuleLike, View, as_rule
 
 UNRESTRICTED = "U"
-NAN_ADVICE = "If the value can be missing, handle that in the mask, with `jnp.isnan` or `jnp.nan_to_num`."
+NAN_ADVICE = (
+    "If the value can be missing, list its column as `optional` in `by_name`, or handle that in the mask, "
+    "with `jnp.isnan` or `jnp.nan_to_num`."
+)
 _HARD = "The hard mask"
 
 
@@ -28,12 +35,14 @@ class Restrictions:
         rules: K rules; None stands for `U`.
         order: `(looser, tighter)` pairs, closed transitively; None until it has been inferred.
         hard: a mask that every learner obeys.
+        layouts: the `(columns, labels)` that its rules were written for, or that it was `bound` to.
     """
 
     names: tuple[str, ...]
     rules: tuple[Rule | None, ...]
     order: frozenset[tuple[str, str]] | None
     hard: Rule | None
+    layouts: Layouts = frozenset()
 
     def __len__(self) -> int:
         return len(self.names)
@@ -51,6 +60,44 @@ class Restrictions:
             rules=tuple(self.rules[k] for k in kept),
             order=None if self.order is None else frozenset(p for p in self.order if set(p) <= set(names)),
         )
+
+    @property
+    def columns(self) -> Columns | None:
+        """The names of a flat observation's entries, if the rules know them."""
+        known = agreed(self.layouts)
+        return known.columns if known.columns and known.ordered else None
+
+    @property
+    def labels(self) -> tuple[Any, ...] | None:
+        """The actions' labels, if the rules know them."""
+        return agreed(self.layouts).labels or None
+
+    def bound(self, columns: Sequence[str] | None, labels: Sequence[Any] | None = None) -> "Restrictions":
+        """The same set, for observations with these columns and actions with these labels.
+
+        Rules with names then find their columns by name, and compare words as `columns` numbers them.
+        A plain list of names takes its words from the rules. None leaves the rules' own.
+        """
+        if columns is not None and not isinstance(columns, Columns):
+            columns = completed(Columns(columns), self.layouts)
+        given = tuple(() if labels is None else labels)
+        titles = (*(f"Rule {name!r}" for name in self.names), _HARD)
+        for title, rule in zip(titles, (*self.rules, self.hard), strict=True):
+            for own, actions in rule.layouts if rule else ():
+                try:
+                    check_labels(actions, given)
+                    check_columns(own, columns or own)
+                except InputError as error:
+                    raise InputError(f"{title}: {error}") from None
+        before = self.layouts or {(Columns(()), ())}
+        layouts = frozenset((columns or own, given or actions) for own, actions in before)
+        if layouts == before:
+            return self
+
+        def bind(rule: Rule | None) -> Rule | None:
+            return rule and replace(rule.within(layouts), layouts=rule.layouts and layouts)
+
+        return replace(self, rules=tuple(map(bind, self.rules)), hard=bind(self.hard), layouts=layouts)
 
     @property
     def looser(self) -> np.ndarray:
@@ -79,7 +126,8 @@ class Restrictions:
     def unguarded(self, view: View, num_actions: int) -> tuple[Array, Array, Array | None]:
         """The masks exactly as the user's functions give them, `bool[K, A]` and the hard `bool[A]`.
 
-        Also gives whether a NaN let an action through the hard mask; None if none ever can.
+        Also gives whether a NaN let an action through the hard mask; None if none ever can. A missing
+        value in an optional column is no such fault: the actions that it let through are just forbidden.
         """
         masks = jnp.stack(
             [
@@ -90,7 +138,11 @@ class Restrictions:
         if self.hard is None:
             return masks, jnp.ones(num_actions, bool), None
         hard, doubt = nan_flow.follow(lambda view: _evaluate(_HARD, self.hard, view, num_actions), view)
-        return masks, hard, None if doubt is None else (hard & doubt).any()
+        if doubt is None:
+            return masks, hard, None
+        if (columns := agreed(self.layouts).columns).optional:
+            hard &= ~(doubt & _misses_optional(view.obs, columns))
+        return masks, hard, (hard & doubt).any()
 
     def written(self, view: View, num_actions: int) -> tuple[Array, Array]:
         """The masks as the user wrote them, `bool[K, A]`, and the hard mask, `bool[A]`.
@@ -112,6 +164,15 @@ class Restrictions:
                 f"These also read {' and '.join(sorted(others))}."
             )
         return self.allowed(View(obs), num_actions)[0]
+
+
+def _misses_optional(obs: Any, columns: Columns) -> Array:
+    leaves = jax.tree.map(jnp.asarray, obs)
+    missing = jnp.bool(False)
+    for field, leaf in zip(fields_of({"obs": leaves}, columns), jax.tree.leaves(leaves), strict=True):
+        if field.columns:
+            missing |= (jnp.isnan(leaf).ravel() & np.isin(field.columns, list(columns.optional))).any()
+    return missing
 
 
 def _evaluate(label: str, rule: Rule | None, view: View, num_actions: int) -> Array:
@@ -172,11 +233,14 @@ def restrictions(
             raise InputError(f"A rule's name must be text that is not empty, not {name!r}.")
         if names.count(name) > 1:
             raise InputError(f"The name {name!r} is used twice. ({UNRESTRICTED!r} is always in the set.)")
+    parts, guard = [as_rule(rule) for _, rule in given], None if hard is None else as_rule(hard)
+    layouts = frozenset().union(*(rule.layouts for rule in (*parts, guard) if rule))
     return Restrictions(
         names=tuple(names),
-        rules=(None, *(as_rule(rule) for _, rule in given)),
+        rules=(None, *(rule.within(layouts) for rule in parts)),
         order=None if order is None else _close(names, order),
-        hard=None if hard is None else as_rule(hard),
+        hard=guard and guard.within(layouts),
+        layouts=layouts,
     )
 
 

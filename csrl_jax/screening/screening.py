@@ -14,7 +14,6 @@ from csrl_jax.base import contexts, resources
 from csrl_jax.base.errors import InputError, check_choice, check_count
 from csrl_jax.base.masks import masked_argmax
 from csrl_jax.logs.log import Log
-from csrl_jax.logs.naming import check_layouts
 from csrl_jax.policy.greedy import Policy
 from csrl_jax.results import output, tables
 from csrl_jax.rules.check import show
@@ -107,7 +106,8 @@ class Screening:
         check_choice("restriction", name, self.restrictions.names)
         ranking: Any = _Ranking(self._scores, self.restrictions.names.index(name))
         example = View(jax.ShapeDtypeStruct(self.log.obs.shape[1:], self.log.obs.dtype))
-        return Policy(ranking, (), self.restrictions.only(name), len(self.log.actions), None, example)
+        rules, log = self.restrictions.only(name), self.log
+        return Policy(ranking, (), rules, len(log.actions), None, example, 0, log.columns, log.actions)
 
     def report(self, path: str | os.PathLike[str], *, outcome: str = "total reward") -> None:
         """Write one HTML page for a domain expert. `outcome` says what an episode's return measures."""
@@ -125,7 +125,6 @@ def _check(log: Any, rules: Restrictions) -> None:
         raise InputError(
             f"A log holds only observations, and these rules read {' and '.join(sorted(others))}."
         )
-    check_layouts(rules, log)
     if (longest := log.step.max() + 1) > LONGEST_EPISODE:
         raise InputError(
             f"Screening takes episodes of up to {LONGEST_EPISODE:,} steps, and one has {longest:,}."
@@ -170,6 +169,7 @@ def screen(log: Log, rules: Restrictions | None = None, *, seed: int = 0) -> Scr
     """
     rules = as_restrictions(rules)
     _check(log, rules)
+    rules = rules.bound(log.columns, log.actions)
     check_count("seed", seed, least=0)
     _masks(rules, log.obs[:1], len(log.actions))  # a broken rule fails before the work starts
     rng = np.random.default_rng(seed)

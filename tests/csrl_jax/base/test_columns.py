@@ -87,3 +87,10 @@ def test_columns_come_back_whole_from_json():
     back = Columns.from_stored(json.loads(json.dumps(COLUMNS.stored())))
     assert (back, back.categories, back.optional) == (tuple(COLUMNS), COLUMNS.categories, {"body weight"})
     assert back == COLUMNS != Columns(COLUMNS, {"sex": ["male", "female"]}, COLUMNS.optional)
+
+
+def test_a_number_that_is_also_a_word_is_not_taken_for_an_index():
+    children = Columns(["children"], {"children": ["1", "2", "3+"]})
+    assert children.read({"children": "1"}).tolist() == children.read(np.zeros(1)).tolist() == [0]
+    with pytest.raises(InputError, match="may be a word or a word's index"):
+        children.read({"children": 1})

@@ -110,11 +110,11 @@ def test_the_file_serves_every_platform(saved):
 
 
 def test_loading_outlives_the_wrapping_that_jax_stops_reading(saved, tmp_path):
-    arrays, meta = files.load_arrays(saved, "policy", 1)
+    arrays, meta = files.load_arrays(saved, "policy", 2)
     files.save_arrays(tmp_path / "old.npz", "policy", 1, arrays | {"program": np.zeros(9, np.uint8)}, meta)
     assert csrl.load_policy(tmp_path / "old.npz")(OBS[0]) == expected(OBS[0])
-    files.save_arrays(tmp_path / "new.npz", "policy", 2, arrays, meta)
-    with pytest.raises(InputError, match="has format 2"):
+    files.save_arrays(tmp_path / "new.npz", "policy", 3, arrays, meta)
+    with pytest.raises(InputError, match="has format 3"):
         csrl.load_policy(tmp_path / "new.npz")
 
 
@@ -170,7 +170,7 @@ def test_a_mask_of_another_shape_is_not_broadcast(mask):
 
 
 def test_the_file_names_no_source_file_even_if_the_one_it_renews_did(saved, tmp_path):
-    arrays, meta = files.load_arrays(saved, "policy", 1)
+    arrays, meta = files.load_arrays(saved, "policy", 2)
     program = jax.jit(lambda inputs: stored_policy().decide(inputs["obs"], mask=inputs["mask"]))
     inputs = {"obs": OBS[0], "mask": np.ones(3, bool)}
     located = jax.export.export(program, platforms=meta["platforms"])(inputs).mlir_module_serialized
@@ -183,7 +183,7 @@ def test_the_file_names_no_source_file_even_if_the_one_it_renews_did(saved, tmp_
 
 
 def test_it_is_loaded_under_the_calling_convention_that_wrote_it(saved, tmp_path, monkeypatch):
-    arrays, meta = files.load_arrays(saved, "policy", 1)
+    arrays, meta = files.load_arrays(saved, "policy", 2)
     written = jax.export.deserialize(bytearray(arrays["program"])).calling_convention_version
     assert meta["calling_convention"] == written
     used, call = [], jax.export.Exported.call
