@@ -1,5 +1,6 @@
 """Compiling the kernel for this machine's processor, on first use."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import jax
 
-from csrl_jax.base import caches, contexts
+from csrl_jax.base import caches, contexts, files
 
 TARGET = "csrl_kernel"
 SOURCES = Path(__file__).parent / "src"
@@ -34,9 +35,9 @@ def compile_to(
     path: Path, flags: Sequence[str] = (_PROCESSOR,), command: Sequence[str] | None = None
 ) -> None:
     """Raises `OSError` if there is no compiler, and `CalledProcessError` if it fails."""
-    files = ["-isystem", jax.ffi.include_dir(), str(SOURCES / "kernel.cc"), "-o", str(path)]
+    paths = ["-isystem", jax.ffi.include_dir(), str(SOURCES / "kernel.cc"), "-o", str(path)]
     subprocess.run(
-        [*(command or compiler()), *FLAGS, *flags, *files], check=True, capture_output=True, text=True
+        [*(command or compiler()), *FLAGS, *flags, *paths], check=True, capture_output=True, text=True
     )
 
 
@@ -55,23 +56,44 @@ def _name() -> str:
     )
     sources = [path.read_text(encoding="utf-8") for path in sorted(SOURCES.iterdir())]
     parts = [*sorted(macros.stdout.splitlines()), *compiler(), *FLAGS, metadata.version("jaxlib"), *sources]
-    return f"kernel-{hashlib.sha256(repr(parts).encode()).hexdigest()[:24]}.so"
+    return f"kernel-{_digest(repr(parts).encode())}"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+def _register_cached(folder: Path, name: str) -> bool:
+    """A file's name ends in its checksum, since loading a truncated library can crash the process."""
+    for path in sorted(folder.glob(f"{name}-*.so")):
+        with contextlib.suppress(OSError, AttributeError):
+            if path.stem == f"{name}-{_digest(path.read_bytes())}":
+                register(path)
+                return True
+        with contextlib.suppress(OSError):
+            path.unlink()
+    return False
+
+
+def _build(folder: Path, name: str) -> Path:
+    with tempfile.TemporaryDirectory() as scratch:
+        compile_to(built := Path(scratch) / "kernel.so")
+        content = built.read_bytes()
+    with files.replacing(path := folder / f"{name}-{_digest(content)}.so") as library:
+        library.write_bytes(content)
+    return path
 
 
 @functools.cache
 def _load() -> bool:
     try:
-        name = _name()
-        path = caches.directory("native") / name
-        if not path.exists():
-            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-                compile_to(Path(scratch) / name)
-                (Path(scratch) / name).replace(path)
-        register(path)
+        folder, name = caches.directory("native"), _name()
+        if not _register_cached(folder, name):
+            register(_build(folder, name))
     except subprocess.CalledProcessError as error:
         lines = error.stderr.splitlines() or [f"the compiler ended with status {error.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[-1])
-    except OSError as error:
+    except (OSError, AttributeError) as error:
         cause = str(error)
     else:
         return True

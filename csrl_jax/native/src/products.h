@@ -76,7 +76,8 @@ struct Block {
   Index depth;
   bool first;
   Extras extras;
-  Index ahead = 0;  // If not 0, the left operand is fetched this far ahead of where it is read.
+  Index ahead = 0;  // If not 0, the left operand is fetched this many rows ahead of where it is read.
+  Index rows = 0;   // Of the left operand.
 };
 
 template <int Rows, int Columns, bool Ahead = false>
@@ -99,9 +100,11 @@ inline void Tile(const Block& block, Index row, Index column) {
   const Index row_stride = block.left.row_stride;
   const float* const left = block.left.data + row * row_stride;
   const float* const right = block.right.data + column;
+  // Even a pointer that is never read must lie within its array, so none goes past the last row.
+  const Index ahead = std::min(block.ahead, block.rows - 1 - row) * row_stride;
 #pragma GCC unroll 2
   for (Index d = 0; d < block.depth; ++d) {
-    if (Ahead) __builtin_prefetch(left + d * block.left.depth_stride + block.ahead);
+    if (Ahead) __builtin_prefetch(left + d * block.left.depth_stride + ahead);
     Vec vectors[Columns];
 #pragma GCC unroll 8
     for (int c = 0; c < Columns; ++c) vectors[c] = Load(right + d * block.right.stride + c * kLanes);
@@ -156,7 +159,8 @@ inline void Multiply(Scalars left, Matrix right, Matrix out, Index rows, Index c
                               std::min(slab, depth - start),
                               start == 0,
                               last ? extras : Extras{extras.bias},
-                              slab < depth ? kAhead : 0};
+                              slab < depth ? kAhead : 0,
+                              rows};
     Index row = 0;
     for (; row + kTileRows <= rows; row += kTileRows) detail::Strip<kTileRows>(block, row, columns);
     for (; row + 4 <= rows; row += 4) detail::Strip<4>(block, row, columns);
