@@ -18,10 +18,24 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 T = TypeVar("T")
-_LIBRARY_CALLS = {
-    *("sort", "top_k", "fft", "ffi_call"),
-    *("cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"),
-}
+_KNOWN = """
+    abs add add_any sub mul div rem neg sign max min clamp round floor ceil is_finite square sqrt rsqrt cbrt
+    pow integer_pow exp exp2 expm1 log log1p logistic sin cos tan asin acos atan atan2 sinh cosh tanh
+    erf erfc erf_inv lgamma and or xor not shift_left shift_right_arithmetic shift_right_logical
+    population_count eq ne lt le gt ge select_n convert_element_type bitcast_convert_type
+    iota broadcast_in_dim reshape squeeze transpose rev slice split pad tile concatenate stack unstack
+    dynamic_slice dynamic_update_slice gather copy stop_gradient optimization_barrier
+    reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or argmax argmin
+    cumsum cumprod cummax cummin random_seed random_wrap random_unwrap random_split random_fold_in random_bits
+    jit custom_jvp_call cond while scan
+"""
+_IN_ONE_KERNEL = frozenset(_KNOWN.split())
+"""The operations that XLA is known to write into a kernel. Others may need its runtime, and then fail."""
+_SCATTERS = {"scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max"}
+_TYPES = {"bool", "float32", "float64", "key<fry>", "key<phx4>"}
+_TYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_SMALL_PRODUCT = 256
+"""The most entries in an operand of a product. A larger one is faster in XLA's library."""
 
 plain = jax.make_user_context(default_value=os.environ.get("CSRL_JAX_PLAIN", "0").lower() in ("1", "true"))
 """`with plain(True):` turns the tricks off in this thread. `jax.jit` keeps the two kinds of program apart."""
@@ -49,25 +63,30 @@ def barrier(tree: T) -> T:
     return tree if plain.value else lax.optimization_barrier(tree)
 
 
-def _needs_runtime(jaxpr: Any) -> bool:
-    """Return whether `jaxpr` holds an operation that XLA cannot write into a single kernel."""
+def _fits_one_kernel(jaxpr: Any) -> bool:
+    """Return whether XLA is known to write every operation of `jaxpr` into a single kernel."""
     for equation in jaxpr.eqns:
-        name, inner = equation.primitive.name, jax.tree.leaves(list(equation.params.values()))
-        if (
-            name in _LIBRARY_CALLS
-            or name.endswith("callback")
-            or (name.startswith("scatter") and equation.invars[1].aval.ndim > 1)  # several indices
-            or any(_needs_runtime(x) for x in inner if hasattr(x, "eqns"))
+        name, types = equation.primitive.name, [x.aval for x in (*equation.invars, *equation.outvars)]
+        known = (
+            name in _IN_ONE_KERNEL
+            or (name in _SCATTERS and types[1].ndim == 1)  # a single index
+            or (name == "dot_general" and all(x.size <= _SMALL_PRODUCT for x in types))
+        )
+        inner = (x for x in jax.tree.leaves(list(equation.params.values())) if hasattr(x, "eqns"))
+        if not (
+            known
+            and all(str(getattr(x, "dtype", "")) in _TYPES for x in types)
+            and all(map(_fits_one_kernel, inner))
         ):
-            return True
-    return False
+            return False
+    return True
 
 
 def one_kernel(function: Callable[..., T], *, may_ignore_arrays: bool = False) -> Callable[..., T]:
     """Have XLA's CPU backend compile `function`, loops included, as a single kernel.
 
-    This removes the runtime's cost per operation, which dominates scalar code. Matrix products get
-    slower. A function with a scatter, a sort or a factorisation runs as it is.
+    This removes the runtime's cost per operation, which dominates scalar code. A function with an
+    operation that is not known to work there, such as a callback, a sort or a large product, runs as it is.
 
     XLA aborts on such a kernel if a parameter is unused. So the kernel reads each constant once more, and
     each array argument too if `may_ignore_arrays`. The function must use all its other arguments.
@@ -77,7 +96,7 @@ def one_kernel(function: Callable[..., T], *, may_ignore_arrays: bool = False) -
         if plain.value:
             return function(*args)
         traced, shape = jax.make_jaxpr(function, return_shape=True)(*args)
-        if _needs_runtime(traced):
+        if not _fits_one_kernel(traced):
             return function(*args)
 
         @jax.jit
