@@ -43,7 +43,7 @@ class Scores:
         }
         if methods:
             run = self._task.run(None, methods=methods, seeds=self._seeds, progress=False)
-            self._known |= dict(zip(methods, run.curves().mean("episode").values.tolist(), strict=True))
+            self._known |= dict(zip(methods, search.seed_scores(run), strict=True))
             with files.replacing(self._path) as scratch:
                 scratch.write_text(json.dumps(self._known, indent=1))
         return [np.array(self._known[label]) for label in labels]
@@ -57,7 +57,7 @@ def _tune(name: str, seeds: range, directory: Path) -> None:
     learners = int((~module.rules().single_action).sum())
     for method, only in (("csrl-tuned", None), ("unconstrained-tuned", ("U",))):
         starts = module.SEARCH_STARTS
-        kind = max(starts, key=lambda kind, only=only: scores(only, kind, [starts[kind]])[0].mean())  # type: ignore[misc]
+        kind = max(starts, key=lambda kind, only=only: search.merit(scores(only, kind, [starts[kind]])[0]))  # type: ignore[misc]
         best = search.climb(starts[kind], partial(scores, only, kind), most_updates)
         print(
             f"{name}, {method}: {kind} at {best} scores {scores(only, kind, [best])[0].mean():.4g}",

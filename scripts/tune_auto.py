@@ -13,7 +13,7 @@ from csrl_jax.base import files
 from csrl_jax.base.commands import run_script
 from csrl_jax.figures import flags
 from csrl_jax.loop.methods import defaults, override
-from csrl_jax.tasks import suite
+from csrl_jax.tasks import search, suite
 from csrl_jax.tasks.task import Preset
 
 FIRST_SEED = 1000
@@ -21,7 +21,7 @@ TASKS = ("education", "hiv", "lander", "cartpole")
 
 
 def _regrets(name: str, rules: str, candidates: list[str], seeds: range, path: Path) -> list[float]:
-    """Each candidate's mean regret. Those that were scored before are read from `path`."""
+    """Each candidate's mean regret, or infinity if a seed failed. Earlier scores are read from `path`."""
     entry, known = suite.ENTRIES[name], json.loads(path.read_text()) if path.exists() else {}
     methods: Any = [override(defaults(True, entry.gamma), json.loads(each)) for each in candidates]
     labels = [repr((name, rules, seeds, method.learner, method.selector)) for method in methods]
@@ -29,7 +29,7 @@ def _regrets(name: str, rules: str, candidates: list[str], seeds: range, path: P
         task = suite.sweeps(name, Preset.QUICK)[rules]
         given = {key: value for key, value in task.arguments.items() if key != "gamma"}
         result = replace(task, arguments=given).run(None, methods=new, seeds=seeds, progress=False)
-        known |= dict(zip(new, result.curves().mean("episode").values.tolist(), strict=True))
+        known |= dict(zip(new, search.seed_scores(result), strict=True))
         with files.replacing(path) as scratch:
             scratch.write_text(json.dumps(known, indent=1))
     return [entry.reference - float(np.mean(known[label])) for label in labels]
@@ -55,7 +55,7 @@ def main(
         for name in flags.parts(only, TASKS)
     }
     table = pd.DataFrame(columns, index=candidates)
-    table["overall", ""] = np.exp(np.log(table / table.iloc[0]).mean(axis=1))
+    table["overall", ""] = np.exp(np.log(table / table.iloc[0]).mean(axis=1, skipna=False))
     print(table.to_string(float_format="{:.3g}".format))
 
 

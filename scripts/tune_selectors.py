@@ -40,7 +40,7 @@ def main(
         comparison = compare(name, sweeps, directory, seeds=numbers, episodes=episodes)
         ratios[name] = table(comparison)["over_baseline"].unstack("rules")
     found = pd.concat(ratios, axis=1)
-    found["mean", ""] = found.mean(axis=1)
+    found["mean", ""] = found.mean(axis=1, skipna=False)
     print(found.sort_values(("mean", "")).to_string(float_format="{:.2f}".format))
 
 

@@ -56,10 +56,7 @@ def present(reproduction: panels.Reproduction, preset: Preset) -> None:
     """Write the tables and the figure."""
     parts, path = reproduction.parts, reproduction.directory / f"tables{reproduction.suffix}.md"
     reached = {name: tables.reach(part.curves(), part.task.window) for name, part in parts.items()}
-    sizes = "; ".join(
-        f"{name}: {part.result.data.sizes['seed']} seeds, window of {part.task.window}"
-        for name, part in parts.items()
-    )
+    sizes = "; ".join(f"{name}: {part.seeds}, window of {part.task.window}" for name, part in parts.items())
     text = tables.markdown(reached, f"Preset {preset} ({sizes}).")
     with files.replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")

@@ -1,5 +1,6 @@
 """LSVI-UCB under a switch budget: regret over episodes, and regret against switches used."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 
 from csrl_jax.base import files
 from csrl_jax.figures import flags
+from csrl_jax.figures.panels import Part, comparable
 from csrl_jax.results import statistics
 from csrl_jax.results.plots import save_figure
 from csrl_jax.results.result import Result
@@ -37,16 +39,13 @@ class Runs(NamedTuple):
     switches: np.ndarray
 
 
-def runs_of(result: Result, optimal_value: float) -> dict[str, Runs]:
-    """Each method's runs, without any that failed."""
-
-    def of(method: str, variable: str) -> np.ndarray:
-        return statistics.complete(result.curves(variable).loc[method].values.astype(np.float64))
-
-    runs = {}
+def runs_of(result: Result, optimal_value: float, lowest: float = math.inf) -> dict[str, Runs]:
+    """Each method's runs. One that failed has the lowest value from then on."""
+    runs, values = {}, result.curves("policy_value", lowest=lowest)
     for method in result.methods:
-        gaps = optimal_value - of(method, "policy_value")
-        runs[method] = Runs(gaps.cumsum(1) / np.arange(1, gaps.shape[1] + 1), of(method, "switches")[:, -1])
+        gaps = optimal_value - statistics.complete(values.loc[method].values.astype(np.float64))
+        switches = result.data["switches"].loc[method].values.max(1).astype(np.float64)
+        runs[method] = Runs(gaps.cumsum(1) / np.arange(1, gaps.shape[1] + 1), switches)
     return runs
 
 
@@ -108,10 +107,9 @@ def main(
     The quick and paper presets both have the paper's size.
     """
     out, wanted = flags.directory(out, preset), flags.parts(only, VARIANTS)
-    parts = {
-        part: runs_of(lsvi.task(preset, part).run(out, seeds=seeds, batch=batch), lsvi.optimal_value())
-        for part in (lsvi.BASELINE, *wanted)
-    }
+    tasks = {name: lsvi.task(preset, name) for name in (lsvi.BASELINE, *wanted)}
+    done = comparable({name: Part(x, x.run(out, seeds=seeds, batch=batch)) for name, x in tasks.items()})
+    parts = {name: runs_of(part.result, lsvi.optimal_value(), part.lowest) for name, part in done.items()}
     summary = table({name: runs for settings in parts.values() for name, runs in settings.items()})
     with files.replacing(out / "lsvi.csv") as scratch:
         summary.to_csv(scratch, float_format="%.4f")

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from csrl_jax.figures import flags
 from csrl_jax.figures.tables import METHODS
-from csrl_jax.results import plots
+from csrl_jax.results import failures, plots
 from csrl_jax.results.result import Result
 from csrl_jax.tasks.methods import BONUSES, bonus_name
 from csrl_jax.tasks.task import Preset, Task
@@ -25,23 +25,43 @@ BONUS_STYLES = {
 
 
 class Part(NamedTuple):
-    """A task with its result."""
+    """A task with its result. A run that failed gets a return of at most `lowest` from then on."""
 
     task: Task
     result: Result
+    lowest: float = math.inf
+
+    @property
+    def variable(self) -> str:
+        """Exact values if there are any, else returns."""
+        return "policy_value" if "policy_value" in self.result.data else "episode_return"
+
+    @property
+    def failed(self) -> dict[str, int]:
+        """Each method's number of failed runs."""
+        return (self.result.data["failure"] != "").sum("seed").to_series().to_dict()
+
+    @property
+    def seeds(self) -> str:
+        """Their number, and that of the failed runs, in words."""
+        failed = ", ".join(f"{count} of {method}" for method, count in self.failed.items() if count)
+        return f"{self.result.data.sizes['seed']} seeds" + (f" (failed: {failed})" if failed else "")
 
     def curves(self, methods: Iterable[str] = METHODS, variable: str | None = None) -> dict[str, np.ndarray]:
-        """`float[S, E]` for those of `methods` that were run: exact values if there are any, else returns."""
-        exact = "policy_value" in self.result.data
-        values = self.result.curves(variable or ("policy_value" if exact else "episode_return"))
+        """`float[S, E]` for those of `methods` that were run."""
+        values = self.result.curves(variable or self.variable, lowest=self.lowest)
         return {name: values.sel(method_name=name).values for name in methods if name in self.result.methods}
 
 
+def comparable(parts: Mapping[str, Part]) -> dict[str, Part]:
+    """Sweeps of one problem, in all of which a failed run gets the same lowest return."""
+    lowest = min(failures.span(part.result.data, part.variable)[0] for part in parts.values())
+    return {label: part._replace(lowest=lowest) for label, part in parts.items()}
+
+
 def _finish(axes: Axes, part: Part, title: str, label: str, window: int | None = None) -> None:
-    seeds = part.result.data.sizes["seed"]
-    axes.set_title(
-        f"{title}\n{part.task.preset} preset, {seeds} seeds, window {window or part.task.window}", fontsize=10
-    )
+    sizes = f"{part.task.preset} preset, {part.seeds}, window {window or part.task.window}"
+    axes.set_title(f"{title}\n{sizes}", fontsize=10, wrap=True)
     axes.set_ylabel(label)
 
 
@@ -54,10 +74,10 @@ def returns(axes: Axes, part: Part, title: str, styles: Mapping[str, Mapping[str
 
 
 def pick_rate(axes: Axes, part: Part, title: str, optimal: Sequence[str]) -> None:
-    """How often CSRL and SSBAS choose one of the `optimal` restrictions."""
+    """How often CSRL and SSBAS choose one of the `optimal` restrictions. A failed run chooses none."""
     places = np.flatnonzero(part.result.data["restriction"].isin(list(optimal)))
-    chosen = part.curves(("csrl", "ssbas"), "chosen")
-    rates = {name: np.where(k >= 0, np.isin(k, places), np.nan) for name, k in chosen.items()}
+    chosen, given = (part.curves(("csrl", "ssbas"), variable) for variable in ("chosen", part.variable))
+    rates = {name: np.where(np.isnan(given[name]), np.nan, np.isin(k, places)) for name, k in chosen.items()}
     plots.draw_curves(axes, rates, window=part.task.window, styles=_STYLES)
     axes.set_ylim(0, 1.02)
     _finish(axes, part, title, f"Share of episodes under {', '.join(optimal)}")
@@ -66,7 +86,6 @@ def pick_rate(axes: Axes, part: Part, title: str, optimal: Sequence[str]) -> Non
 def drop_rate(axes: Axes, part: Part, title: str, optimal: Sequence[str]) -> None:
     """How fast CSRL drops the other restrictions, and whether it drops the optimal ones."""
     data = part.result.data.sel(method_name="csrl")
-    data = data.isel(seed=data["failure"] == "")
     groups = {
         "optimal": list(optimal),
         "others but U": sorted(set(data["restriction"].values) - {"U", *optimal}),

@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from csrl_jax.figures import flags, output, tables
-from csrl_jax.figures.panels import Part
+from csrl_jax.figures.panels import Part, comparable
 from csrl_jax.results import plots, statistics
 from csrl_jax.tasks import recommender, selectors
 from csrl_jax.tasks.selectors import BASELINE, PAPER, RECOMMENDED
@@ -48,12 +48,12 @@ class Comparison(NamedTuple):
 def compare(name: str, sweeps: Mapping[str, Task], out: Path, **overrides: Any) -> Comparison:
     """Run or resume a task's `sweeps`."""
     curves = {}
-    for rules, task in sweeps.items():
-        part = Part(task, task.run(out, **overrides))
+    parts = comparable({rules: Part(task, task.run(out, **overrides)) for rules, task in sweeps.items()})
+    for rules, part in parts.items():
         found = part.curves(part.result.methods)
         curves[rules] = {method: statistics.complete(x.astype(float)) for method, x in found.items()}
     optimum = recommender.optimal_values()["U"] if name == "recommender" else None
-    return Comparison({rules: curves["none"] | curves[rules] for rules in _TITLES}, task.window, optimum)
+    return Comparison({rules: curves["none"] | curves[rules] for rules in _TITLES}, part.task.window, optimum)
 
 
 def table(comparison: Comparison) -> pd.DataFrame:

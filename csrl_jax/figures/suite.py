@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from csrl_jax.figures import flags, output
-from csrl_jax.figures.panels import Part
+from csrl_jax.figures.panels import Part, comparable
 from csrl_jax.results import plots, statistics
 from csrl_jax.tasks import suite
 from csrl_jax.tasks.suite import BASELINE
@@ -40,6 +40,7 @@ def table(parts: Mapping[str, Part], reference: float) -> pd.DataFrame:
     rows = {}
     for label, part in parts.items():
         row = {"regret": regret[label].mean(), "final": final[label].mean(), "seeds": len(regret[label])}
+        row["failed"] = sum(part.failed.values())
         if label != BASELINE:
             other = "none" if label == "bad" else "mixed" if label in suite.SCALINGS else BASELINE
             ratio = statistics.ratio_interval(regret[label], regret[other])
@@ -80,9 +81,9 @@ def main(
     """
     out, names, tasks = flags.directory(out, preset), flags.parts(only, suite.ENTRIES), {}
     for name, sweeps in {name: suite.sweeps(name, preset) for name in names}.items():
-        tasks[name] = {
-            label: Part(task, task.run(out, seeds=seeds, batch=batch)) for label, task in sweeps.items()
-        }
+        tasks[name] = comparable(
+            {label: Part(task, task.run(out, seeds=seeds, batch=batch)) for label, task in sweeps.items()}
+        )
     tables = {name: table(parts, suite.ENTRIES[name].reference) for name, parts in tasks.items()}
     output.write(
         out / f"suite{flags.suffix(names, suite.ENTRIES)}",

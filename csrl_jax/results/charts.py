@@ -34,20 +34,18 @@ def returns(groups: Sequence[Group], variable: str, window: int | None) -> Figur
     window = math.ceil(min(group.episodes for group in groups) / 20) if window is None else window
     check_count("window", window)
     places = list(dict.fromkeys(group.place for group in groups))
-    methods = dict.fromkeys(group.method for group in groups)
-    styles = {method: {"color": _colour(m)} for m, method in enumerate(methods)}
+    methods = list(dict.fromkeys(group.method for group in groups))
+    labels = {group: group.noted(group.method) for group in groups}
+    styles = {labels[group]: {"color": _colour(methods.index(group.method))} for group in groups}
     columns = min(len(places), _COLUMNS)
     rows = math.ceil(len(places) / columns)
     width = max(8, 3.6 * columns)
-    legend_rows = math.ceil(len(methods) / legend_columns(list(methods), 0.65 * width / columns))
+    legend_rows = math.ceil(len(methods) / legend_columns(list(styles), 0.65 * width / columns))
     figure = Figure((width, 1 + (3 + 0.16 * legend_rows) * rows), layout="constrained")
     for p, place in enumerate(places):
         axes = figure.add_subplot(rows, columns, p + 1, sharey=figure.axes[0] if p else None)
-        curves = {group.method: group.curves(variable) for group in groups if group.place == place}
-        if any(samples.size for samples in curves.values()):
-            draw_curves(axes, curves, window=window, styles=styles)
-        else:
-            axes.text(0.5, 0.5, "Every seed failed", ha="center", transform=axes.transAxes)
+        curves = {labels[group]: group.curves(variable) for group in groups if group.place == place}
+        draw_curves(axes, curves, window=window, styles=styles)
         axes.set_title(literal(re.sub(r", (?=\S+ = )", "\n", place)), fontsize="small")
         if p % columns == 0:
             axes.set_ylabel(variable.replace("_", " ").capitalize())
@@ -57,10 +55,8 @@ def returns(groups: Sequence[Group], variable: str, window: int | None) -> Figur
 
 
 def _pair(group: Group, labels: Sequence[str]) -> Figure:
-    if not group.seeds:
-        raise InputError(f"Every seed of {group.title} failed, so there is nothing to plot.")
     figure = Figure((10, max(3.2, 0.8 + 0.2 * len(group.rules))), layout="constrained")
-    figure.suptitle(literal(group.title), fontsize="medium")
+    figure.suptitle(literal(group.noted(group.title)), fontsize="medium")
     for axes, label in zip(figure.subplots(1, 2), labels, strict=True):
         axes.set(xlabel="Episode", ylabel=label, xlim=(0, group.episodes))
         axes.spines[["top", "right"]].set_visible(False)

@@ -1,6 +1,7 @@
 """A result split into the seeds of each method at each grid point."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from csrl_jax.base.errors import InputError, check_choice
+from csrl_jax.results import failures
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,15 +17,16 @@ class Group:
     """One method at one grid point.
 
     Attributes:
-        data: only its own episodes and restrictions, and the seeds that did not fail.
-            `chosen` and `best` count among its own restrictions.
+        data: only its own episodes and restrictions, among which `chosen` and `best` count.
         config: the whole sweep's.
+        span: the lowest and the highest value that some variables have in the whole sweep.
     """
 
     method: str
     point: dict[str, Any]
     data: xr.Dataset
     config: Mapping[str, Any]
+    span: Callable[..., tuple[float, float]]
 
     @property
     def key(self) -> dict[str, Any]:
@@ -50,11 +53,27 @@ class Group:
     def episodes(self) -> int:
         return self.data.sizes["episode"]
 
+    @property
+    def failed(self) -> np.ndarray:
+        """`bool[S]`."""
+        return self.data["failure"].values != ""
+
+    @property
+    def played(self) -> np.ndarray:
+        """`bool[S, E]`: false from the episode in which a run failed."""
+        return self.data["chosen"].values >= 0
+
+    def noted(self, label: str) -> str:
+        """`label`, with the number of failed seeds if there are any."""
+        return (
+            f"{label} ({self.failed.sum()} of {len(self.seeds)} seeds failed)" if self.failed.any() else label
+        )
+
     def curves(self, variable: str) -> np.ndarray:
-        """`float[S, E]`."""
+        """`float[S, E]`, as `failures.counted` gives it."""
         valid = [str(name) for name, array in self.data.items() if array.dims == ("seed", "episode")]
         check_choice("variable", variable, valid)
-        return self.data[variable].values.astype(float)
+        return failures.counted(self.data, variable, self.span(variable)[0]).values.astype(float)
 
     def elimination(self, name: str) -> float:
         """A setting of `Elimination`, which the grid may have replaced."""
@@ -65,18 +84,17 @@ class Group:
 def split(data: xr.Dataset, config: Mapping[str, Any]) -> list[Group]:
     """Every group, by method and then by grid point."""
     axes = [str(dim) for dim in data["failure"].dims[:-1]]
-    groups = []
+    groups, span = [], functools.cache(functools.partial(failures.span, data))
     for index in np.ndindex(data["failure"].shape[:-1]):
         part = data.isel(dict(zip(axes, index, strict=True)))
         point = {axis: part[axis].item() for axis in axes}
         method, member = point.pop("method_name"), part["member"].values
-        part = part.isel(episode=slice(config["episodes"][method]))
-        part = part.isel(seed=part["failure"].values == "", restriction=member)
-        rank = (np.cumsum(member) - 1).astype(np.int16)
+        part = part.isel(episode=slice(config["episodes"][method]), restriction=member)
+        rank = np.append(np.cumsum(member) - 1, -1).astype(np.int16)  # -1, for no episode, stays
         part = part.assign(
             {name: part[name].copy(data=rank[part[name].values]) for name in ("chosen", "best")}
         )
-        groups.append(Group(method, point, part, config))
+        groups.append(Group(method, point, part, config, span))
     return groups
 
 

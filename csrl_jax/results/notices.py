@@ -23,7 +23,8 @@ def notices(data: xr.Dataset, runs: Sequence[Run], return_range: tuple[float, fl
     if failed := failures(data, runs):
         more = f"; and {len(failed) - 3} more" if len(failed) > 3 else ""
         shown = "; ".join(failed[:3]) + more
-        yield f"{len(failed)} of {len(runs)} runs failed and are left out of statistics: {shown}."
+        counted = "Statistics give them the lowest return from then on."
+        yield f"{len(failed)} of {len(runs)} runs failed: {shown}. {counted}"
 
     totals: Mapping[str, int] = data["fallbacks"].to_series().groupby("restriction").sum().to_dict()
     for name, steps in totals.items():
@@ -35,7 +36,8 @@ def notices(data: xr.Dataset, runs: Sequence[Run], return_range: tuple[float, fl
         if count := int(missing.sum()):
             yield (
                 f"{count:,} learners have no evaluation. A greedy episode of theirs had a return that was "
-                f"not finite, met a state with no legal action, or went on for {LONGEST_EPISODE:,} steps."
+                f"not finite, met a state with no legal action, or went on for {LONGEST_EPISODE:,} steps. "
+                "Statistics give them the lowest return."
             )
 
     if return_range is not None:

@@ -28,9 +28,9 @@ def _rows(frame: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def _section(group: Group) -> dict[str, Any]:
-    several = len(group.rules) > 1 and bool(group.seeds)
+    several = len(group.rules) > 1
     return {
-        "title": group.title,
+        "title": group.noted(group.title),
         "seeds": len(group.seeds),
         "verdicts": _rows(verdicts.verdicts([group], _RETURN)) if several else [],
         "drops": _rows(verdicts.drops([group])),

@@ -6,16 +6,18 @@ are slow to load, and training needs none of them.
 
 import io
 import json
+import math
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from csrl_jax.base import files
 from csrl_jax.base.errors import InputError
-from csrl_jax.results import output, tables
+from csrl_jax.results import failures, output, tables
 from csrl_jax.results.groups import Group, find, split
 
 if TYPE_CHECKING:
@@ -40,9 +42,20 @@ class Result:
     def methods(self) -> list[str]:
         return [str(method) for method in self.data["method_name"].values]
 
-    def curves(self, variable: str = "episode_return") -> xr.DataArray:
-        """A variable with the seeds that failed blanked out, as statistics should use it."""
-        return self.data[variable].where(self.data["failure"] == "")
+    def curves(self, variable: str = "episode_return", *, lowest: float = math.inf) -> xr.DataArray:
+        """A variable as statistics should use it. It is NaN past the episodes that a method was given.
+
+        From the episode in which it failed, a run has the lowest return of the whole sweep, or `lowest`
+        if that is less. Variables that are not returns are NaN there.
+        """
+        lowest = (
+            float(np.minimum(failures.span(self.data, variable)[0], lowest))
+            if variable in failures.RETURNS
+            else math.nan
+        )
+        values = failures.counted(self.data, variable, lowest)
+        given = xr.DataArray(list(map(self.config["episodes"].get, self.methods)), dims="method_name")
+        return values.where(self.data["episode"] <= given) if "episode" in values.dims else values
 
     def active(self) -> xr.DataArray:
         """Whether each restriction could be chosen in each episode.
@@ -65,6 +78,8 @@ class Result:
     ) -> pd.DataFrame:
         """Final, cumulative and greedy return per method and grid point, with 95% intervals over seeds.
 
+        A run that failed counts, with the sweep's lowest return for the episodes that it did not play.
+
         Args:
             statistic: `"mean"`, or `"iqm"` for the interquartile mean, over seeds.
             last: the final return is the mean of this many episodes; by default a tenth of them.
@@ -86,7 +101,7 @@ class Result:
         """The chance that a run of method `a` beats one of `b`, per grid point, with a 95% interval.
 
         `measure` is `"cumulative"`, `"final"` or `"evaluation"`. The first two use only the episodes
-        that both methods ran.
+        that both methods ran. A run that failed loses to every run that did not.
         """
         from csrl_jax.results import comparison
 
@@ -98,7 +113,8 @@ class Result:
         `gain` is the expected return of the rule's learner minus that of `U`'s at the same point in the
         same run, averaged over the time in which both were in use. The verdict is `unclear` unless its
         95% interval excludes zero. With several seeds they are about the mean over all possible seeds,
-        and with one about that run's learners.
+        and with one about that run's learners. The interval allows for any gain in the episodes that
+        failed runs did not play.
         """
         from csrl_jax.results import verdicts
 

@@ -22,8 +22,7 @@ def mean_interval(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarr
 
 
 def complete(curves: np.ndarray) -> np.ndarray:
-    """`float[S, E]` without the seeds that failed and the episodes that the method did not run."""
-    curves = curves[~np.isnan(curves).all(1)]
+    """`float[S, E]` in the episodes for which every seed has a value. No seed is ever left out."""
     return curves[:, ~np.isnan(curves).any(0)]
 
 
@@ -35,6 +34,8 @@ def trimmed_interval(samples: np.ndarray, trim: float) -> tuple[float, float, fl
     """
     if len(samples) < 2:
         return float(samples[0]) if len(samples) else np.nan, np.nan, np.nan
+    if np.isnan(samples).any():  # sorted last, it could be trimmed as if it were the best
+        return np.nan, np.nan, np.nan
     cut = int(trim * len(samples))
     kept = np.sort(samples)[cut : len(samples) - cut]
     squares = len(samples) * np.clip(samples, kept[0], kept[-1]).var()
@@ -50,9 +51,9 @@ def probability_of_improvement(a: np.ndarray, b: np.ndarray) -> tuple[float, flo
     Hanley and McNeil's, with the mean of the two sizes so that swapping `a` and `b` mirrors it.
     Half a pair is allowed for continuity: three wins of three come by chance one time in ten.
     """
-    if not len(a) or not len(b):
+    if not len(a) or not len(b) or np.isnan(a).any() or np.isnan(b).any():
         return np.nan, np.nan, np.nan
-    share = float((1 + np.sign(a[:, None] - b).mean()) / 2)
+    share = float(np.mean((a[:, None] > b) + (a[:, None] == b) / 2))
     others, slack = (len(a) + len(b)) / 2 - 1, 0.5 / (len(a) * len(b))
 
     def excess(p: float) -> float:

@@ -6,12 +6,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from csrl_jax.results import evidence, gains
+from csrl_jax.results import evidence, failures, gains
 from csrl_jax.results.groups import Group
 from csrl_jax.results.tables import Table, table
 from csrl_jax.rules.sets import UNRESTRICTED
 
-_VERDICT = ("verdict", "gain", "low", "high", "share", "mean_return", "dropped", "dropped_at", "seeds")
+_VERDICT = (
+    "verdict",
+    "gain",
+    "low",
+    "high",
+    "share",
+    "mean_return",
+    "dropped",
+    "dropped_at",
+    "seeds",
+    "failed",
+)
 _DROP = ("episode", "max_delta", "threshold", "patience", "looser", "mean", "leader", "leader_mean")
 
 
@@ -19,15 +30,27 @@ def _is_randomised(group: Group) -> bool:
     return group.config["methods"][group.method].get("selector", {}).get("type") == "Randomised"
 
 
-def _judge(group: Group, returns: np.ndarray) -> list[dict[str, Any]]:
+def _despite_failures(found: dict[str, Any], group: Group, k: int, variable: str) -> dict[str, Any]:
+    """Rule k's verdict, if it holds whatever the episodes that failed runs lost would have shown."""
+    lost = (~group.played & (group.data["dropped_at"].values[:, k, None] == 0)).mean()
+    if not lost:
+        return found
+    low, high = failures.widened(found["low"], found["high"], lost=lost, width=np.ptp(group.span(variable)))
+    return found | {
+        "low": low,
+        "high": high,
+        "verdict": found["verdict"] if low > 0 or high < 0 else "unclear",
+    }
+
+
+def _judge(group: Group, variable: str) -> list[dict[str, Any]]:
     """Each rule's verdict, with its gain and interval where it has them."""
     if UNRESTRICTED not in group.rules:
         return [{"verdict": "no baseline"}] * len(group.rules)
     baseline = group.rules.index(UNRESTRICTED)
     found: list[dict[str, Any]] = [{"verdict": "unclear"}] * len(group.rules)
     found[baseline] = {"verdict": "baseline"}
-    if not returns.size:
-        return found
+    returns = group.curves(variable)
     chosen, dropped_at = group.data["chosen"].values, group.data["dropped_at"].values
     others = [k for k in range(len(group.rules)) if k != baseline]
     sides = np.stack([evidence.sides(chosen, dropped_at, rule=k, baseline=baseline) for k in others])
@@ -41,7 +64,9 @@ def _judge(group: Group, returns: np.ndarray) -> list[dict[str, Any]]:
             else None
         )
         gain = gains.estimate(evidence.gather(side, weights, returns, shares))
-        found[k] = {column: value.item() for column, value in gain._asdict().items()}
+        found[k] = _despite_failures(
+            {name: x.item() for name, x in gain._asdict().items()}, group, k, variable
+        )
     return found
 
 
@@ -52,15 +77,16 @@ def verdicts(groups: Sequence[Group], variable: str) -> Table:
         if len(group.rules) < 2:
             continue
         returns = group.curves(variable)
-        for k, (rule, judged) in enumerate(zip(group.rules, _judge(group, returns), strict=True)):
+        for k, (rule, judged) in enumerate(zip(group.rules, _judge(group, variable), strict=True)):
             used, dropped_at = group.data["chosen"].values == k, group.data["dropped_at"].values[:, k]
             dropped_at = dropped_at[dropped_at > 0]
             usage = {
-                "share": used.mean() if used.size else np.nan,
+                "share": used.sum() / max(group.played.sum(), 1),
                 "mean_return": returns[used].mean() if used.any() else np.nan,
                 "dropped": len(dropped_at),
                 "dropped_at": np.median(dropped_at) if len(dropped_at) else np.nan,
                 "seeds": len(group.seeds),
+                "failed": int(group.failed.sum()),
             }
             rows.append({**group.key, "rule": rule, **judged, **usage})
     return table(rows, [*groups[0].key, "rule"], _VERDICT)

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from csrl_jax.results.result import Result
+
 Point = Mapping[str, float]
 LADDERS: dict[str, tuple[float, ...]] = {
     "updates_per_step": tuple(2.0**n for n in range(-8, 5)),
@@ -34,10 +36,23 @@ def _neighbours(point: Point, most_updates: float) -> Iterator[tuple[str, Point]
                 yield name, {**point, name: value}
 
 
-def _lead(scores: np.ndarray, over: np.ndarray) -> float:
-    """How far the mean score is ahead, less one standard error, so that noise seldom moves the climb."""
-    gains = np.nan_to_num(scores - over, nan=-1e30)
-    return gains.mean() - gains.std(ddof=1) / math.sqrt(len(gains))
+def seed_scores(result: Result) -> list[list[float]]:
+    """Each method's mean return on each seed. Minus infinity for a failure compares alike across sweeps."""
+    return result.curves().mean("episode").where(result.data["failure"] == "", -np.inf).values.tolist()
+
+
+def merit(scores: np.ndarray) -> tuple[int, float]:
+    """What ranks candidates: fewer failed seeds, and then a higher mean score on the others."""
+    done = np.isfinite(scores)
+    return int(done.sum()), scores[done].mean() if done.any() else -math.inf
+
+
+def _leads(scores: np.ndarray, over: np.ndarray) -> bool:
+    """By fewer failures. Or with none, by over a standard error, so that noise seldom moves the climb."""
+    if not np.isfinite([scores, over]).all():
+        return merit(scores)[0] > merit(over)[0]
+    gains = scores - over
+    return gains.mean() > gains.std(ddof=1) / math.sqrt(len(gains))
 
 
 def climb(
@@ -52,12 +67,10 @@ def climb(
         steps = list(_neighbours(point, most_updates))
         here, *around = score([point, *(other for _, other in steps)])
         leading = [
-            (scores.mean(), *step)
-            for scores, step in zip(around, steps, strict=True)
-            if _lead(scores, here) > 0
+            (merit(scores), *step) for scores, step in zip(around, steps, strict=True) if _leads(scores, here)
         ]
         if not leading:
             return point
         leading.sort(key=lambda step: step[0])
         together = {**point, **{name: other[name] for _, name, other in leading}}
-        point = together if score([together])[0].mean() > leading[-1][0] else leading[-1][2]
+        point = together if merit(score([together])[0]) > leading[-1][0] else leading[-1][2]

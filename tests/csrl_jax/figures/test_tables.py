@@ -32,8 +32,8 @@ def test_a_lucky_first_episode_does_not_count_as_reached():
     assert tables.reach({"csrl": curve}, window=10)["csrl"].episodes[0, 0] == 91
 
 
-def test_intervals_span_the_seeds_and_failed_seeds_are_left_out():
-    curves = np.vstack([ramp(19, 1, 1), ramp(99, 1, 1), np.full(200, np.nan)])
+def test_intervals_span_the_seeds():
+    curves = np.vstack([ramp(19, 1, 1), ramp(99, 1, 1)])
     assert tables.episodes_cell(tables.reach({"csrl": curves}, window=1)["csrl"], 0) == "80 [18, 90]"
 
 

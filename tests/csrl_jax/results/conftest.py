@@ -7,14 +7,20 @@ import xarray as xr
 from csrl_jax import Result
 
 
-def _synthetic(returns, chosen=None, *, rules=("U", "a"), grid=None, planner=False, **config):
-    """A result from each method's returns `float[*grid, S, E]`. Methods not in `chosen` have only `U`."""
+def _synthetic(returns, chosen=None, *, rules=("U", "a"), grid=None, planner=False, failed=None, **config):
+    """A result from each method's returns `float[*grid, S, E]`. Methods not in `chosen` have only `U`.
+
+    `failed` maps the place of a run to the episodes that it played.
+    """
     grid, chosen = grid or {}, chosen or {}
     lengths = {method: np.shape(values)[-1] for method, values in returns.items()}
     runs, longest = (len(returns), *np.shape(next(iter(returns.values())))[:-1]), max(lengths.values())
     values, picks = np.full((*runs, longest), np.nan, np.float32), np.full((*runs, longest), -1, np.int16)
     for m, (method, length) in enumerate(lengths.items()):
         values[m, ..., :length], picks[m, ..., :length] = returns[method], chosen.get(method, 0)
+    failure = np.full(runs, "", object)
+    for place, played in (failed or {}).items():
+        values[place][..., played:], picks[place][..., played:], failure[place] = np.nan, -1, "diverged"
     run = ("method_name", *grid, "seed")
     member = [[method in chosen or rule == "U" for rule in rules] for method in returns]
     variables = {
@@ -24,7 +30,7 @@ def _synthetic(returns, chosen=None, *, rules=("U", "a"), grid=None, planner=Fal
         "dropped_at": ((*run, "restriction"), np.zeros((*runs, len(rules)), np.int32)),
         "member": (("method_name", "restriction"), member),
         "best": (run, np.zeros(runs, np.int16)),
-        "failure": (run, np.full(runs, "", object)),
+        "failure": (run, failure),
     }
     if not planner:
         for name, factor in (("loss", 1), ("q", 10)):

@@ -35,11 +35,10 @@ def test_one_pair_gives_wilsons_interval_with_continuity_correction():
 
 @pytest.fixture
 def result(synthetic):
-    """`long` has 20 episodes and a failed seed; `short` has 10."""
-    ramp = np.arange(1.0, 21) + np.array([[0], [2], [1000]])
-    result = synthetic({"long": ramp, "short": np.full((3, 10), 7.0)}, {"long": 1})
-    result.data["failure"][0, 2] = "diverged"
-    evaluation = [[[50, 1], [60, 3], [0, 0]], [[2, np.nan]] * 3]
+    """`long` has 20 episodes, and `short` has 10."""
+    ramp = np.arange(1.0, 21) + np.array([[0], [2]])
+    result = synthetic({"long": ramp, "short": np.full((2, 10), 7.0)}, {"long": 1})
+    evaluation = [[[50, 1], [60, 3]], [[2, np.nan]] * 2]
     result.data["evaluation"] = (("method_name", "seed", "restriction"), evaluation)
     result.data["best"][0] = 1
     return result
@@ -48,12 +47,12 @@ def result(synthetic):
 def test_summary_by_hand(result):
     summary = result.summary()
     t = stats.t.ppf(0.975, 1)
-    assert summary.loc["long", "final"].tolist() == pytest.approx([20.5, 20.5 - t, 20.5 + t, 2, 20])
+    assert summary.loc["long", "final"].tolist() == pytest.approx([20.5, 20.5 - t, 20.5 + t, 2, 20, 0])
     assert summary.loc["long", "cumulative"].tolist() == pytest.approx(
-        [230, 230 - 20 * t, 230 + 20 * t, 2, 20]
+        [230, 230 - 20 * t, 230 + 20 * t, 2, 20, 0]
     )
     assert summary.loc["long", "evaluation"]["mean"] == 2  # the best learner's, not the highest
-    assert summary.loc["short", "cumulative"].tolist() == [70, 70, 70, 3, 10]
+    assert summary.loc["short", "cumulative"].tolist() == [70, 70, 70, 2, 10, 0]
     assert result.summary(last=1).loc["long", "final"]["mean"] == 21
     assert "230" in str(summary) and "..." not in str(summary)
 
@@ -64,12 +63,9 @@ def test_summary_per_grid_point_with_an_outlier(synthetic):
     assert summary["iqm"].xs("final", level="measure").to_dict() == {("m", 0.1): 2, ("m", 1.0): 5}
 
 
-def test_one_seed_has_no_interval_and_none_no_value(result):
-    result.data["failure"][0, 1] = result.data["failure"][1] = "diverged"
-    summary = result.summary()
-    np.testing.assert_equal(summary.loc["long", "final"].values, [19.5, np.nan, np.nan, 1, 20])
-    np.testing.assert_equal(summary.loc["short", "final"].values, [np.nan, np.nan, np.nan, 0, 10])
-    assert result.probability_of_improvement("long", "short")["probability"].isna().all()
+def test_one_seed_has_no_interval(synthetic):
+    summary = synthetic({"m": [[1.0, 2.0]]}).summary()
+    np.testing.assert_equal(summary.loc["m", "final"].values, [2, np.nan, np.nan, 1, 2, 0])
 
 
 def test_methods_are_compared_over_the_episodes_that_both_ran(result):

@@ -26,11 +26,11 @@ def result(synthetic, tmp_path_factory):
         {METHOD: np.arange(18) % 9},
         rules=RULES,
         grid={"learner.hidden": ["(8, 8)", "(4,)"]},
+        failed={(0, 1): 0, (1, 1): 0, (0, 0, 2): 12},
         name=NAME,
         warnings=["Rule '<u>' forbids nothing."],
     )
     data = result.data
-    data["failure"][0, 1] = data["failure"][1, 1] = data["failure"][0, 0, 2] = "diverged"
     data["dropped_at"][0, 0, 0, 1] = 11
     data["loss"][..., :3, :] = np.nan
     directory = tmp_path_factory.mktemp("run")
@@ -44,7 +44,7 @@ def shown(text):
 
 def test_frame_has_a_row_per_episode_played(result):
     frame = result.to_frame()
-    assert len(frame) == 2 * 3 * (18 + 6)
+    assert len(frame) == 3 * (18 + 6) - 6
     row = frame[frame["dropped"]].squeeze()
     assert row[["method", "learner.hidden", "seed", "episode", "rule"]].tolist() == [
         METHOD,
@@ -55,7 +55,7 @@ def test_frame_has_a_row_per_episode_played(result):
     ]
     assert row["episode_return"] == result.data["episode_return"][0, 0, 0, 10]
     assert (row["loss"], row["q"], row["failed"]) == (2, 20, False)
-    assert frame["failed"].sum() == 3 * 18 + 3 * 6 + 18
+    assert frame["failed"].sum() == 12
 
 
 def test_csv_keeps_names_as_text_and_numbers_as_numbers(result, tmp_path):
@@ -76,19 +76,20 @@ def test_plot_draws_each_method_to_its_own_end(result, tmp_path):
     figure = result.plot(tmp_path / "plot.png", window=1)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     drawn, failed = figure.axes
-    assert [shown(text) for text in drawn.get_legend().texts] == [METHOD, "_plain"]
+    assert [shown(text) for text in drawn.get_legend().texts] == [f"{METHOD} (1 of 3 seeds failed)", "_plain"]
     assert [line.get_xdata()[-1] for line in drawn.lines] == [18, 6]
+    returns = result.data["episode_return"]
     np.testing.assert_allclose(
-        drawn.lines[0].get_ydata(), result.data["episode_return"][0, 0, :2].mean("seed"), 1e-5
+        drawn.lines[0].get_ydata(), returns[0, 0].fillna(returns.min()).mean("seed"), 1e-5
     )
-    assert not failed.lines and shown(failed.texts[0]) == "Every seed failed"
+    np.testing.assert_allclose(failed.lines[1].get_ydata(), returns.min(), 1e-5)
 
 
 def test_plot_rules(result):
     figure = result.plot_rules(point={"learner.hidden": [8, 8]})
     assert [shown(text) for text in figure.legends[0].texts] == list(RULES)
     assert figure.axes[0].patches[0].get_data().values.tolist() == [1, *[0] * 8] * 2
-    assert figure.axes[1].lines[1].get_xydata().tolist() == [[0, 0], [11, 0.5], [18, 0.5]]
+    assert figure.axes[1].lines[1].get_xydata().tolist() == [[0, 0], [11, 1 / 3], [18, 1 / 3]]
 
 
 def test_plot_learners_keeps_untrained_episodes_blank(result):
@@ -106,7 +107,7 @@ def test_report(result, tmp_path):
     assert set(re.findall(r'(?:src|href)="(.{14})', page)) == {"data:image/png"}
     text = html.unescape(re.sub(r"<[^>]*>", "", page))
     assert all(name in text for name in (NAME, METHOD, *RULES[:-1], "Rule '<u>' forbids nothing."))
-    assert f"{RULES[1]} was dropped in 1 of 2 seeds" in text and "Every seed failed" in text
+    assert f"{RULES[1]} was dropped in 1 of 3 seeds" in text and "(3 of 3 seeds failed)" in text
     assert not re.search(r"\bnan\b", text)
 
 
@@ -196,7 +197,6 @@ def test_no_legend_of_the_report_covers_a_curve(result, chart):
         (lambda r: r.plot("curves.pgn"), "Unknown image format"),
         (lambda r: r.plot(window=0), "window must be"),
         (lambda r: r.plot_rules(point={"learner.hidden": [5]}), r"The grid has: learner.hidden = \(8, 8\)"),
-        (lambda r: r.plot_rules(point={"learner.hidden": [4]}), "Every seed"),
     ],
 )
 def test_bad_input(result, call, message):

@@ -134,15 +134,14 @@ def test_a_rule_that_helped_early_is_not_blamed_for_later_learning(synthetic):
     assert verdicts.loc["a", "verdict"] == "helpful"
 
 
-def test_usage_leaves_out_failed_seeds_and_methods_without_a_choice(synthetic):
+def test_usage_counts_what_was_played_in_methods_with_a_choice(synthetic):
     returns, chosen = [[1, 2, 3, 4], [5, 6, 7, 8], [9, 9, 9, 9]], [[1, 0, 0, 0], [1, 0, 1, 0], [1, 1, 1, 1]]
-    result = synthetic({"m": returns, "alone": returns}, {"m": chosen})
-    result.data["dropped_at"][0, :, 1] = [1, 3, 4]
-    result.data["failure"][0, 2] = "diverged"
+    result = synthetic({"m": returns, "alone": returns}, {"m": chosen}, failed={(0, 2): 1})
+    result.data["dropped_at"][0, :, 1] = [1, 3, 0]
     verdicts = result.verdicts()
     assert verdicts.index.tolist() == [("m", "U"), ("m", "a")]
-    columns = ["share", "mean_return", "dropped", "dropped_at", "seeds"]
-    assert verdicts.loc[("m", "a"), columns].tolist() == pytest.approx([3 / 8, 13 / 3, 2, 2, 2])
+    columns = ["share", "mean_return", "dropped", "dropped_at", "seeds", "failed"]
+    assert verdicts.loc[("m", "a"), columns].tolist() == pytest.approx([4 / 9, 22 / 4, 2, 2, 3, 1])
 
 
 def test_no_verdict_from_a_few_episodes_or_without_u(synthetic):

@@ -129,7 +129,10 @@ def test_a_diverged_seed_is_reported_and_spoils_no_other(finished):
         result = quiet_sweep(**JOB, grid={"learner.learning_rate": [1e-3, 1e30]})
     healthy = result.data.isel({"learner.learning_rate": 0}, drop=True)
     xr.testing.assert_equal(healthy, finished[0].data)
-    assert result.curves().isel({"learner.learning_rate": 1}).isnull().all()
+    assert (
+        result.curves().isel({"learner.learning_rate": 1, "episode": -1})
+        == result.data["episode_return"].min()
+    ).all()
 
 
 def test_another_wrapper_is_another_configuration(finished):
