@@ -26,6 +26,7 @@ from csrl_jax.loop.methods import Method, Run, make_settings, resolve_one
 from csrl_jax.loop.problem import Problem
 from csrl_jax.loop.state import Status
 from csrl_jax.policy.greedy import Policy
+from csrl_jax.policy.privacy import without_rare_features
 from csrl_jax.results.collect import CAUSES
 from csrl_jax.results.result import Result
 from csrl_jax.rules.rule import Rule
@@ -184,11 +185,11 @@ class Core:
                 info=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), info)
             )
         states = self._learning.acting if deployed else self._learning.learners.states
+        k = np.int32(self._rules.names.index(name))
+        state = self._steps.final(self._settings, states, self._learning.bandit, k)
         return Policy(
             learner=jax.device_get(self._settings.learner),
-            learner_state=self._steps.final(
-                self._settings, states, self._learning.bandit, np.int32(self._rules.names.index(name))
-            ),
+            learner_state=without_rare_features(self._settings.learner, state, self._stepping.store),
             restrictions=rules,
             num_actions=self._shapes.num_actions,
             scale_observation=self._scale,

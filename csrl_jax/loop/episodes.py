@@ -81,8 +81,10 @@ class Episodes:
     ) -> tuple[World, Any]:
         """Act once with the chosen learner, whose state is `actor`, and share the transition if `keep`."""
         choice = self.choose(actor, bandit, world, steps)
-        outcome = self.problem.step(self.algorithm.key(Stream.STEP, steps), world.env_state, choice.action)
-        return self.absorb(bandit.chosen, world, store, choice, outcome, self._masks(outcome.view), keep)
+        move = self.algorithm.key(Stream.STEP, steps), world.env_state, choice.action
+        outcome, reads = self.problem.step(*move), self.algorithm.restrictions.reads
+        view = self.problem.true_view(*move, outcome) if "state" in reads else outcome.view
+        return self.absorb(bandit.chosen, world, store, choice, outcome, self._masks(view), keep)
 
     def choose(self, actor: Any, bandit: Bandit, world: World, steps: Array) -> Choice:
         """The action of the chosen learner, whose state is `actor`."""

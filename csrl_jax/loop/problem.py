@@ -1,7 +1,7 @@
 """A gymnax environment as the loop sees it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -187,6 +187,19 @@ class Problem:
         obs, state = _cast(outcome.view[:2], self.spec)
         restart = _cast(outcome.restart, self.spec[0]) if self.carries_over else None
         return outcome._replace(view=View(obs, state, outcome.view.info), restart=restart)
+
+    def true_view(self, key: Array, state: Any, action: Array, outcome: Outcome) -> View:
+        """The view of what `step` gave. If a wrapper's reset hid the state, a longer time limit shows it."""
+        if not (self.wrapped and is_dataclass(self.params)):
+            return outcome.view
+        params: Any = self.params
+        longer = replace(self, params=replace(params, max_steps_in_episode=params.max_steps_in_episode + 1))
+
+        def again() -> Any:
+            return _cast(longer._step(self._key(key), state, action).view.state, self.spec[1])
+
+        hidden = outcome.last & ~outcome.terminated
+        return outcome.view._replace(state=jax.lax.cond(hidden, again, lambda: outcome.view.state))
 
     def seen_by(self, learner: Any) -> "Problem":
         """The default networks see a numbered state one-hot, since its number says nothing of it."""

@@ -38,7 +38,7 @@ def _precision(fields: Sequence[Field]) -> contextlib.AbstractContextManager[Any
 def _export(program: Program, fields: Sequence[Field], platforms: Sequence[str]) -> jax.export.Exported:
     with _precision(fields):
         specs = {field.name: jax.ShapeDtypeStruct(field.shape, field.dtype) for field in fields}
-        return jax.export.export(jax.jit(program, keep_unused=True), platforms=platforms)(specs)
+        return jax.export.export(jax.jit(program), platforms=platforms)(specs)
 
 
 def _at_any_precision(program: Program, fields: Sequence[Field]) -> Program:

@@ -17,7 +17,7 @@ from csrl_jax.base.errors import InputError
 from csrl_jax.base.inputs import fields_of
 from csrl_jax.base.masks import with_fallback
 from csrl_jax.learners.protocol import Learner, Traits
-from csrl_jax.policy import export
+from csrl_jax.policy import export, privacy
 from csrl_jax.rules.layouts import agreed
 from csrl_jax.rules.rule import View
 from csrl_jax.rules.sets import Restrictions
@@ -127,10 +127,15 @@ class Policy:
 
     def _choose(self, obs: Any, written: Array, hard: Array, mask: Array, step: Array) -> tuple[Array, Array]:
         seen = obs if self.scale_observation is None else self.scale_observation(obs)
-        now, hard = self.learner.at_step(self.learner_state, step), hard & mask
+        now, hard = self.learner.at_step(self._acting, step), hard & mask
         action = self.learner.greedy(now, seen, with_fallback(written, hard)[0][0])
         ok = hard.any() & self._is_valid(obs, seen)
         return jnp.where(ok, action + self.first_action, export.NO_ACTION).astype(jnp.int32), ok
+
+    @cached_property
+    def _acting(self) -> Any:
+        with jax.ensure_compile_time_eval():
+            return privacy.discreet(self.learner, self.learner_state)
 
     @cached_property
     def _info_is_optional(self) -> bool:

@@ -1,0 +1,75 @@
+"""Keeping people's rows out of a policy, where a learner's state would give them away."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.stats import rankdata
+
+from csrl_jax.learners.auto.learner import Actor
+from csrl_jax.learners.auto.scales import Standardiser
+from csrl_jax.learners.lsvi.finite import Table
+from csrl_jax.learners.lsvi.stored import Linear
+from csrl_jax.learners.ucrl.linear import LinearUCRL
+from csrl_jax.learners.ucrl.tabular import UCRL
+
+FEWEST_ROWS = 5
+"""At each step, a linear policy leaves out a feature that fewer episodes than this have had."""
+
+
+def _ranks(q: Any) -> np.ndarray:
+    """The order of the actions. The value of one that was tried once would show that one reward."""
+    return rankdata(np.asarray(q), "min", axis=-1).astype(np.float32)
+
+
+def _coarse(actor: Actor) -> Actor:
+    """The same network, whose inputs are standardised by round numbers, with the rest in its first layer.
+
+    After one person the mean is that person's row, and after two the mean and the spread give both.
+    """
+    mean, inverse = (np.asarray(x, float) for x in actor.inputs)
+    varies, (first, *later) = inverse > 0, actor.weights.torso
+    unit = 2 ** np.ceil(-np.log2(np.where(varies, inverse, 1)))
+    centre, kernel = np.where(varies, np.round(mean / unit) * unit, 0), np.asarray(first.kernel, float)
+    first = first._replace(
+        kernel=(kernel * (inverse * unit)[:, None]).astype(np.float32),
+        bias=np.asarray(np.asarray(first.bias) + ((centre - mean) * inverse) @ kernel, np.float32),
+    )
+    inputs: Any = np.asarray([centre, varies / unit], np.float32)
+    return actor._replace(inputs=Standardiser(*inputs), weights=actor.weights._replace(torso=(first, *later)))
+
+
+def discreet(learner: Any, state: Any) -> Any:
+    """A state that chooses as `state` does, and says less about the data behind it."""
+    if isinstance(state, Actor):
+        return jax.tree.map(jnp.asarray, _coarse(state))
+    if isinstance(learner, UCRL | LinearUCRL):
+        return state._replace(q=jnp.asarray(_ranks(state.q)))
+    if isinstance(table := getattr(state, "policy", None), Table):
+        return state._replace(policy=jax.tree.map(jnp.asarray, table._replace(q=_ranks(table.q))))
+    return state
+
+
+def without_rare_features(learner: Any, state: Any, store: Any) -> Any:
+    """An LSVI policy over stored transitions, refitted at each step without that step's rare features.
+
+    If one row alone has a feature, that feature's line of `Lambda` is the row. The root is renewed too,
+    since one that was built a row at a time can be taken apart again. Other states pass unchanged.
+    """
+    if not isinstance(getattr(state, "policy", None), Linear):
+        return state
+    weights, roots = (np.array(x, float) for x in state.policy[:2])
+    prior = float(learner.ridge) * np.eye(weights.shape[1])
+    for step, phi in enumerate(np.asarray(store.rows.phi)):
+        gram = np.linalg.inv(roots[step].T @ roots[step])
+        # The policy may be older than the latest rows. Its diagonal shows how far it had read.
+        seen = np.cumsum(phi != 0, axis=0)
+        needed = np.sum(np.square(phi, dtype=float), axis=0, where=seen <= FEWEST_ROWS)
+        kept = (seen[-1] >= FEWEST_ROWS) & (np.diag(gram - prior) >= 0.999 * needed)
+        common = np.where(np.outer(kept, kept), gram, prior)
+        if not kept.all():
+            weights[step] = np.linalg.solve(common, np.where(kept, gram @ weights[step], 0))
+        roots[step] = np.linalg.inv(np.linalg.cholesky(common))
+    renewed = (jnp.asarray(x, np.float32) for x in (weights, roots))
+    return state._replace(policy=Linear(*renewed, *state.policy[2:]))
