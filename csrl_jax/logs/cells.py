@@ -1,110 +1,177 @@
-"""Columns of raw cells as numbers, flags, times and labels. An error names the row and the column."""
+"""Columns of raw cells as numbers, flags, words and ids. An error names the row and the column."""
 
-import difflib
-import re
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from csrl_jax.base.columns import key
 from csrl_jax.base.errors import InputError
+from csrl_jax.base.names import key
 
-_FLAGS = {
-    **dict.fromkeys(("true", "t", "yes", "y"), 1.0),
-    **dict.fromkeys(("false", "f", "no", "n"), 0.0),
-}
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "-")
-_THOUSANDS = r"[+-]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+(?:{1}\d*)?"
-_WITH_COMMA = r"[+-]?(?:\d*|[1-9]\d{0,2}(?:\.\d{3})+),\d+(?:e[+-]?\d+)?%?"
+LARGEST = float(np.finfo(np.float32).max)
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "NaT", "-", "--", ".", "?")
+_MISSING = {word.lower() for word in MISSING}
+FLAGS = {**dict.fromkeys(("true", "t", "yes", "y"), 1.0), **dict.fromkeys(("false", "f", "no", "n"), 0.0)}
+_PLAIN = str.maketrans(
+    {chr(code): chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}  # full-width forms
+    | {"\N{MINUS SIGN}": "-", "\N{NO-BREAK SPACE}": " ", "\N{NARROW NO-BREAK SPACE}": " "}
+    | dict.fromkeys("$€£¥")
+)
+_OTHER = {",": ".", ".": ","}
+_GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:[{0}]\d{{3}})+(?:[{1}]\d*)?"
+_UNCLEAR = r"[+-]?[1-9]\d{{0,2}}[{0}]\d{{3}}"
+_FEW_NUMBERS = 10
+"""A column of words may also hold this many distinct numbers, as the stages 1, 2, 3a and 3b do."""
 
 
 def refuse(column: pd.Series, wrong: Any, need: str) -> None:
     """Raise for the first of the cells that are `wrong`, if there is one."""
     if (places := np.flatnonzero(wrong)).size:
-        _fail(column, places, need)
+        cell = column.iloc[places[0]]
+        found = "is empty" if pd.isna(cell) is True or not str(cell).strip() else f"holds {str(cell)!r:.60}"
+        others = f" ({len(places):,} rows are like this.)" if len(places) > 1 else ""
+        raise InputError(f"Row {column.index[places[0]]}, column {column.name!r}, {found}: {need}.{others}")
 
 
-def _fail(column: pd.Series, places: np.ndarray, need: str) -> NoReturn:
-    cell = column.iloc[places[0]]
-    found = "is empty" if pd.isna(cell) is True or not str(cell).strip() else f"holds {str(cell)!r:.60}"
-    others = f" ({len(places):,} rows are like this.)" if len(places) > 1 else ""
-    raise InputError(f"Row {column.index[places[0]]}, column {column.name!r}, {found}: {need}.{others}")
-
-
-def _is_numeric(column: pd.Series) -> bool:
+def is_numeric(column: pd.Series) -> bool:
     return column.dtype.kind in "biuf"
+
+
+def _factorize(column: pd.Series) -> tuple[np.ndarray, pd.Series]:
+    try:
+        codes, found = pd.factorize(column, use_na_sentinel=False)
+    except (TypeError, NotImplementedError):
+        raise InputError(
+            f"The column {column.name!r} holds lists or arrays. Give each of their entries a column."
+        ) from None
+    return codes, pd.Series(found)
 
 
 def _text(column: pd.Series) -> pd.Series:
     return column.astype("string").fillna("").str.strip()
 
 
+def distinct(column: pd.Series) -> tuple[np.ndarray, pd.Series]:
+    """Each cell's index among the distinct cells, and those as text. Whole floats lose their `.0`."""
+    codes, found = _factorize(column)
+    return codes, _text(found).str.normalize("NFC").str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
+
+
+def is_missing(text: pd.Series) -> np.ndarray:
+    return text.str.lower().isin(_MISSING).to_numpy(bool)
+
+
 def is_blank(column: pd.Series) -> np.ndarray:
-    return (column.isna() if _is_numeric(column) else _text(column) == "").to_numpy(bool)
+    """`bool[N]`: the cell is empty, or says that its value is missing."""
+    if column.dtype.kind in "biufmM":
+        return column.isna().to_numpy(bool)
+    codes, found = _factorize(column)
+    return is_missing(_text(found))[codes]
 
 
-def decimal_mark(columns: Sequence[pd.Series]) -> str | None:
-    """A comma, if some cell can be read in no other way. Otherwise the mark is not known."""
+def without(column: pd.Series, values: Sequence[Any]) -> pd.Series:
+    """The column, with the cells that hold one of these values emptied."""
+    given = pd.Series(list(map(str, values)), dtype="string")
+    codes = pd.to_numeric(given, errors="coerce").dropna().to_numpy(float)
+    if is_numeric(column):
+        hit = np.isin(column.to_numpy(float, na_value=np.nan), codes)
+    else:
+        places, text = distinct(column)
+        read = pd.to_numeric(text, errors="coerce").to_numpy(float, na_value=np.nan)
+        hit = (np.isin(read, codes) | text.map(key).isin(given.map(key)).to_numpy(bool))[places]
+    return column.mask(hit) if hit.any() else column
+
+
+def is_code(values: np.ndarray) -> np.ndarray:
+    """Which numbers are of the kind that people write for a missing value, such as -99 and 9999."""
+    codes = [10**n - less for n in range(2, 10) for less in (1, 2, 3)]
+    codes += [digit * (10**n // 9) for n in range(2, 10) for digit in (7, 8)]
+    return np.isin(np.abs(values), codes)
+
+
+def labelled(column: pd.Series, labels: Mapping[Any, str]) -> pd.Series:
+    """Codes as the words that a statistics package gave them, if each has one. Else they stay numbers."""
+    if not labels or not column.dropna().isin(list(labels)).all():
+        return column
+    order = list(dict.fromkeys(labels[code] for code in sorted(column.dropna().unique())))
+    return column.map(labels).astype(pd.CategoricalDtype(order, ordered=True))
+
+
+def decimal_mark(columns: Iterable[pd.Series]) -> str | None:
+    """The mark that most of the cells have which can be read in only one way; or None."""
+    votes = dict.fromkeys(",.", 0)
     for column in columns:
-        if not _is_numeric(column):
-            text = _text(column).str.lower()
-            text = text[text.str.contains(",", regex=False)]
-            if (text.str.fullmatch(_WITH_COMMA) & ~text.str.fullmatch(_THOUSANDS.format(",", r"\."))).any():
-                return ","
-    return None
+        if column.dtype.kind not in "biufmM":
+            found = _factorize(column)[1]
+            text = _text(found[[isinstance(cell, str) for cell in found]]).str.lower()
+            for mark, other in _OTHER.items():
+                fraction = text.str.fullmatch(rf"[+-]?[\d '{other}]*[{mark}]\d+(?:e[+-]?\d+)?%?")
+                fraction &= ~text.str.contains(other, regex=False) & ~text.str.fullmatch(
+                    _UNCLEAR.format(mark)
+                )
+                grouped = text.str.fullmatch(_GROUPED.format(other, mark))
+                votes[mark] += int((fraction | (grouped & ~text.str.fullmatch(_UNCLEAR.format(other)))).sum())
+    return max(votes, key=votes.__getitem__) if any(votes.values()) else None
+
+
+def refuse_unclear(column: pd.Series, mark: str) -> None:
+    """Refuse a number such as 1,234, when nothing has shown which the decimal mark is."""
+    if not is_numeric(column):
+        codes, found = _factorize(column)
+        refuse(
+            column,
+            _text(found).str.fullmatch(_UNCLEAR.format(mark)).to_numpy(bool)[codes],
+            f"its {mark!r} may mark decimals or thousands, so give `decimal` as ',' or '.'",
+        )
+
+
+def as_numbers(text: pd.Series, mark: str) -> np.ndarray:
+    """`float64[N]`, with NaN for text that is no number under this decimal mark."""
+    other = _OTHER[mark]
+    text = text.str.translate(_PLAIN).str.strip().str.replace(r"^\((.*\d)\)$|^(\d.*)-$", r"-\1\2", regex=True)
+    text = text.str.replace(r"(\d)[ '](\d{3})", r"\1\2", regex=True)
+    text = text.mask(
+        text.str.fullmatch(_GROUPED.format(other, mark)), text.str.replace(other, "", regex=False)
+    )
+    plain = text.mask(text.str.contains(other, regex=False), "").str.replace(",", ".", regex=False)
+    values = pd.to_numeric(plain.str.rstrip("% "), errors="coerce").to_numpy(float, na_value=np.nan)
+    return np.where(text.str.endswith("%"), values / 100, values)
+
+
+def _parse(column: pd.Series, decimal: str | None) -> tuple[np.ndarray, pd.Series, np.ndarray, np.ndarray]:
+    """Each cell's index among the distinct ones; and their text, their numbers, and which are words."""
+    codes, found = _factorize(column)
+    text = _text(found).str.lower()
+    values = np.array([cell if isinstance(cell, Real | np.bool_) else np.nan for cell in found], float)
+    written = np.isnan(values)
+    values[written] = as_numbers(text[written], decimal or ".")
+    wordy = np.isnan(values) & ~is_missing(text) & (text != "none").to_numpy(bool)
+    flag = text.isin(FLAGS).to_numpy(bool)
+    # The letters F and N, or one "no" among measurements, are no flags.
+    letters = set(text[flag & (text.str.len() == 1).to_numpy(bool)])
+    paired = letters <= {"t", "f"} or letters <= {"y", "n"}
+    if paired and not (wordy & ~flag).any() and np.isin(values[~np.isnan(values)], (0, 1)).all():
+        values[flag], wordy = text[flag].map(FLAGS).to_numpy(float), wordy & ~flag
+    return codes, text, values, wordy
 
 
 def numbers(column: pd.Series, decimal: str | None, need: str = "it must be a number") -> np.ndarray:
-    """`float64[N]`, with NaN where a cell is empty. Flags count as 0 and 1."""
-    values, wordy = _parse(column, decimal)
-    refuse(column, wordy, need)
-    return values
-
-
-def words(columns: Sequence[pd.Series], decimal: str | None) -> tuple[str, ...] | None:
-    """The words of a column and its twin, sorted; or None if they hold numbers."""
-    column = pd.concat(columns)
-    values, wordy = _parse(column, decimal)
-    if wordy.sum() <= (~np.isnan(values)).sum():
-        return None
-    text = _text(column)[~_text(column).str.lower().isin(set(_MISSING) - {"none"})]
-    spellings = {key(word): word for word in sorted(text.unique(), reverse=True)}
-    return tuple(spellings[name] for name in sorted(spellings))
-
-
-def places(column: pd.Series, words: Sequence[str]) -> np.ndarray:
-    """`float64[N]`: each cell's index in `words`, or NaN."""
-    if _is_numeric(column):
+    """`float64[N]`, with NaN where a value is missing. Flags count as 0 and 1."""
+    if is_numeric(column):
         return column.to_numpy(float, na_value=np.nan)
-    codes, text = _distinct(column)
-    return text.map(key).map({key(word): n for n, word in enumerate(words)}).to_numpy(float)[codes]
-
-
-def _parse(column: pd.Series, decimal: str | None) -> tuple[np.ndarray, np.ndarray]:
-    if _is_numeric(column):
-        return column.to_numpy(float, na_value=np.nan), np.zeros(len(column), bool)
-    text = _text(column).str.lower().str.replace("\N{MINUS SIGN}", "-")
-    text = text.str.replace(
-        "(\\d)[ '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}](\\d{3})", r"\1\2", regex=True
-    )
-    if decimal == ",":
-        grouped = text.str.fullmatch(_THOUSANDS.format(r"\.", ","))
-        refuse(column, text.str.contains(".", regex=False) & ~grouped, "this log has decimal commas")
-        text = text.str.replace(".", "", regex=False).str.replace(",", ".", regex=False)
-    else:
-        grouped = text.str.fullmatch(_THOUSANDS.format(",", r"\."))
-        if decimal is None:
-            unclear = grouped & text.str.fullmatch(r"[^,.]*,[^,.]*")
-            refuse(
-                column, unclear, "its comma may mark decimals or thousands, so give `decimal` as ',' or '.'"
-            )
-        text = text.mask(grouped, text.str.replace(",", "", regex=False))
-    values = pd.to_numeric(text.str.removesuffix("%"), errors="coerce").to_numpy(float, na_value=np.nan)
-    values = np.where(text.str.endswith("%"), values / 100, values)
-    values = np.where(text.isin(_FLAGS), text.isin([word for word in _FLAGS if _FLAGS[word]]), values)
-    return values, np.isnan(values) & ~text.isin(_MISSING).to_numpy(bool)
+    codes, text, values, wordy = _parse(column, decimal)
+    if decimal is None:
+        refuse_unclear(column, ",")
+    elif wordy.any():
+        mixed = wordy & ~np.isnan(as_numbers(text, _OTHER[decimal]))
+        refuse(column, mixed[codes], f"this log has decimal {'commas' if decimal == ',' else 'points'}")
+    refuse(column, (wordy & ~text.isin(FLAGS).to_numpy(bool))[codes], need)
+    refuse(column, wordy[codes], need)
+    if (percent := text.str.endswith("%").to_numpy(bool)).any():
+        refuse(column, (~percent & (np.abs(values) > 1))[codes], "other cells of its column have a % sign")
+    return values[codes]
 
 
 def flags(column: pd.Series, decimal: str | None) -> np.ndarray:
@@ -115,60 +182,52 @@ def flags(column: pd.Series, decimal: str | None) -> np.ndarray:
     return values
 
 
-def times(column: pd.Series, decimal: str | None) -> np.ndarray:
-    """Numbers that sort as the steps, dates or times of day do."""
-    need = "it must be a number, a date such as 2024-03-31 or 2024-03-31 14:05, or a time such as 14:05"
-    refuse(column, is_blank(column), need)
-    if column.dtype.kind not in "biufmM":
-        text = _text(column)
-        if re.match(r"\d{4}[-/]\d\d?[-/]\d", text.iloc[0]):
-            moments = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
-        elif re.match(r"\d+:\d\d", text.iloc[0]):
-            whole = text.mask(text.str.fullmatch(r"\d+:\d\d"), text + ":00")
-            moments = pd.to_timedelta(whole.where(whole.str.fullmatch(r"[\d:.]+")), errors="coerce")
-        else:
-            moments = pd.Series(numbers(column, decimal, need))
-    else:
-        moments = column
-    refuse(column, moments.isna(), need)
-    return moments.rank(method="dense").to_numpy(float)
+def holds_flags(column: pd.Series) -> bool:
+    _, _, values, wordy = _parse(column, None)
+    return not wordy.any() and bool(np.isin(values[~np.isnan(values)], (0, 1)).all())
 
 
-def _distinct(column: pd.Series) -> tuple[np.ndarray, pd.Series]:
-    """Each cell's index among the distinct cells, and those as text. Whole floats lose their `.0`."""
-    codes, distinct = pd.factorize(column, use_na_sentinel=False)
-    text = _text(pd.Series(distinct)).str.normalize("NFC")
-    return codes, text.str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
+def holds_words(column: pd.Series, decimal: str | None) -> bool:
+    """Whether the column is one of words, and not one of numbers with some stray text."""
+    if is_numeric(column):
+        return False
+    codes, text, values, wordy = _parse(column, decimal)
+    numeric = ~np.isnan(values) | (wordy & ~np.isnan(as_numbers(text, _OTHER[decimal or "."])))
+    wordy &= ~numeric
+    worded, counted = wordy[codes].sum(), numeric[codes].sum()
+    if numeric.sum() > _FEW_NUMBERS:
+        return bool(wordy.sum() > numeric.sum())
+    return bool(worded > counted or worded >= max(5, counted / 10))
+
+
+def spelling(word: str) -> str:
+    """A word without its case, its spaces and a final full stop."""
+    return key(word).replace("_", "").rstrip(".\0")
+
+
+def words(column: pd.Series, *, declared: bool) -> tuple[str, ...]:
+    """A column's words, each in its commonest spelling. They are sorted, or in their `declared` order."""
+    codes, text = distinct(column)
+    counts = pd.Series(np.bincount(codes), text.to_numpy(object))[~is_missing(text)].groupby(level=0).sum()
+    spellings: dict[str, str] = {}
+    for word in counts.sort_values(ascending=False, kind="stable").index:
+        spellings.setdefault(spelling(word), word)
+    order = [spelling(str(word)) for word in column.cat.categories] if declared else []
+    return tuple(spellings[name] for name in dict.fromkeys([*order, *sorted(spellings)]) if name in spellings)
+
+
+def places(column: pd.Series, known: Sequence[str]) -> np.ndarray:
+    """`float64[N]`: each cell's index among the words, or NaN."""
+    codes, text = distinct(column)
+    index = {spelling(word): place for place, word in enumerate(known)}
+    exact = {word: place for place, word in enumerate(known)}
+    return np.array([exact.get(word, index.get(spelling(word), np.nan)) for word in text], float)[codes]
 
 
 def identities(column: pd.Series) -> np.ndarray:
     """Each id's rank, from 0. Shorter ids come first, so that numbers sort alike as text and as numbers."""
-    codes, text = _distinct(column)
+    if is_numeric(column):
+        return pd.factorize(column, sort=True, use_na_sentinel=False)[0]
+    codes, text = distinct(column)
     ranks, ids = pd.factorize(text, sort=True)
     return np.argsort(np.argsort(ids.str.len(), kind="stable"))[ranks][codes]
-
-
-def _loosely(label: object) -> object:
-    try:
-        return float(str(label).replace(",", "."))
-    except ValueError:
-        return key(label)
-
-
-def labels(column: pd.Series, valid: Sequence[Any], *, numbered: bool) -> np.ndarray:
-    """Each cell's index in `valid`. If the log is `numbered`, its cells may be those indices."""
-    exact = {str(label): index for index, label in enumerate(valid)}
-    loose = {_loosely(label): index for index, label in enumerate(valid)}
-    if len(loose) < len(valid):  # case or spelling tells two labels apart
-        loose = {}
-    codes, text = _distinct(column)
-    found = np.array([exact.get(cell, loose.get(_loosely(cell), -1)) for cell in text])
-    if numbered and (found < 0).any() and text.isin([str(index) for index in range(len(valid))]).all():
-        found = text.astype(int).to_numpy()
-    if (places := np.flatnonzero(found[codes] < 0)).size:
-        close = difflib.get_close_matches(text.iloc[codes[places[0]]], list(exact), n=1)
-        listed = ", ".join(list(exact)[:30]) + (", ..." if len(exact) > 30 else "")
-        _fail(
-            column, places, f"the actions are {listed}" + (f"; the nearest is {close[0]!r}" if close else "")
-        )
-    return found[codes]

@@ -1,6 +1,7 @@
 """A log of past episodes, from a table as people keep it."""
 
 import numbers
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,15 +9,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from csrl_jax.base.columns import Columns, key
+from csrl_jax.base.columns import Columns
 from csrl_jax.base.errors import InputError, check_choice, check_count
-from csrl_jax.logs import cells
+from csrl_jax.base.names import key, listed
+from csrl_jax.logs import actions as labelling
+from csrl_jax.logs import cells, chances, episodes, grids, observations, outcomes, times
+from csrl_jax.logs.leaks import Decisions
+from csrl_jax.logs.raw import Request
 from csrl_jax.logs.sources import open_source
+from csrl_jax.logs.table import Table
 
 MOST_ACTIONS = 10_000
-_REQUIRED = ("episode", "step", "action", "reward")
-_RESERVED = ("terminated", "truncated", "rule", "deployment")
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,7 +27,7 @@ class Log:
     """N decisions as NumPy arrays, sorted by episode and step. `read_log` makes one.
 
     Attributes:
-        obs: `float32[N, D]`, or `int32[N]` for numbered states.
+        obs: `float32[N, D]`, or `int32[N]` for numbered states. A word is its index, and a gap is NaN.
         action: `int32[N]`, an index into `actions`.
         reward: `float64[N]`.
         next_obs: like `obs`. Where the log does not give it, it repeats `obs`.
@@ -35,11 +38,12 @@ class Log:
         episode: `int32[N]`, from 0.
         probability: `float64[N]`, that of the action taken; or None.
         logger: `int32[N]`, which pair of `rule` and `deployment` acted; 0 if the log has neither.
-        columns: the names of the observation's entries.
+        columns: the names of the observation's entries, with their `categories` and the `optional` ones.
         actions: the actions' labels.
         states: the number of numbered states; or None.
-        left_out: by name, why each column that has no role is not in the observation.
-        dropped: the number of rows that were left out.
+        left_out: by name, why a column is not in the observation.
+        dropped: the number of rows that were left out because an action or a reward is missing.
+        alphabetical: the labels are words that were taken from the log, so nobody chose their order.
     """
 
     obs: np.ndarray
@@ -58,6 +62,7 @@ class Log:
     states: int | None
     left_out: dict[str, str] = field(default_factory=dict)
     dropped: int = 0
+    alphabetical: bool = False
 
     def __len__(self) -> int:
         return len(self.action)
@@ -73,8 +78,24 @@ class Log:
         return np.bincount(self.episode, self.reward)
 
     def __repr__(self) -> str:
-        seen = f"{self.states:,} numbered states" if self.states else f"columns {', '.join(self.columns)}"
-        return f"Log({len(self):,} rows, {self.episodes:,} episodes, {len(self.actions)} actions, {seen})"
+        def described(name: str) -> str:
+            notes = [f"{self.states:,} numbered states"] if self.states else []
+            notes += [f"{len(words)} words"] if (words := self.columns.categories.get(name)) else []
+            notes += ["may be missing"] if name in self.columns.optional else []
+            return f"{name} ({', '.join(notes)})" if notes else name
+
+        chance = "without" if self.probability is None else "with"
+        lines = [
+            f"Actions: {listed(self.actions)} ({chance} probabilities)",
+            f"Taken as known before each action: {', '.join(map(described, self.columns))}",
+        ]
+        for reason in dict.fromkeys(self.left_out.values()):
+            names = [name for name in self.left_out if self.left_out[name] == reason]
+            lines.append(f"Left out: {', '.join(names)} ({reason})")
+        if self.dropped:
+            lines.append(f"Rows dropped for a missing action or reward: {self.dropped:,}")
+        wrapped = (textwrap.fill(line, 110, initial_indent="  ", subsequent_indent="    ") for line in lines)
+        return "\n".join([f"Log({len(self):,} rows, {self.episodes:,} episodes)", *wrapped])
 
 
 def as_names(what: str, names: Any) -> tuple[Any, ...]:
@@ -101,234 +122,122 @@ def as_labels(actions: Any) -> tuple[Any, ...]:
     return tuple(labels)
 
 
-def _columns(frame: pd.DataFrame) -> dict[str, pd.Series]:
-    """The named columns by key, without empty rows. A first column with no name numbers the rows."""
-    raw = [frame.iloc[:, place].rename(str(name).strip()) for place, name in enumerate(frame.columns)]
-    filled = np.zeros(len(frame), bool)
-    columns: dict[str, pd.Series] = {}
-    for place, column in enumerate(raw):
-        if not column.name or column.name.startswith("Unnamed: "):
-            if place:
-                cells.refuse(column.rename(place + 1), ~cells.is_blank(column), "the header does not name it")
-            continue
-        if key(column.name) in columns:
-            raise InputError(f"The log has two columns named {column.name!r}.")
-        columns[key(column.name)] = column
-        if not filled.all():
-            filled |= ~cells.is_blank(column)
-    if not filled.any():
-        raise InputError("The log has no rows.")
-    return columns if filled.all() else {name: column[filled] for name, column in columns.items()}
+def _optional_names(what: str, names: Any) -> tuple[Any, ...]:
+    return () if names is None or (isinstance(names, list | tuple) and not names) else as_names(what, names)
 
 
-def _take(columns: dict[str, pd.Series], name: str, what: str, listed: Sequence[str]) -> pd.Series:
-    if key(name) not in columns:
-        raise InputError(
-            f"The log has no column {name!r} to use as `{what}`. Its columns are: {', '.join(listed)}. "
-            f"Give the right name as `{what}`."
-        )
-    return columns.pop(key(name))
-
-
-def _features(
-    columns: dict[str, pd.Series], chosen: Sequence[str] | None, listed: Sequence[str]
-) -> tuple[list[pd.Series], list[pd.Series]]:
-    """The observation's columns, and their `next_` twins if each has one."""
-    if chosen is None:
-        twins = {f"next_{name}" for name in columns} & set(columns)
-        features = [column for name, column in columns.items() if name not in twins]
-    else:
-        features = [_take(columns, name, "features", listed) for name in as_names("features", chosen)]
-    if not features:
-        raise InputError(
-            "The log has no column for the observation. If nothing is observed, add one of zeros."
-        )
-    following = [columns.get(f"next_{key(column.name)}") for column in features]
-    lacking = [column.name for column, twin in zip(features, following, strict=True) if twin is None]
-    if chosen is None and 0 < len(lacking) < len(features):
-        raise InputError(
-            f"Some columns have a `next_` twin, but {lacking[0]!r} has none. Add it, or list the "
-            "observation's columns as `features`."
-        )
-    return features, [] if lacking else following
-
-
-def _finite(column: pd.Series, decimal: str | None, need: str, optional: Any = False) -> np.ndarray:
-    values = cells.numbers(column, decimal, need)
-    cells.refuse(column, ~(np.abs(values) <= _LARGEST) & ~(optional & np.isnan(values)), need)
-    return values
-
-
-def _order(roles: Mapping[str, pd.Series], decimal: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """The rows in order of episode and step, and the episode of each of those."""
-    cells.refuse(roles["episode"], cells.is_blank(roles["episode"]), "each row needs its episode's id")
-    episode, time = cells.identities(roles["episode"]), cells.times(roles["step"], decimal)
-    order = np.lexsort((time, episode))
-    if (repeats := np.flatnonzero((np.diff(episode[order]) == 0) & (np.diff(time[order]) == 0))).size:
-        first, second = order[repeats[0] : repeats[0] + 2]
-        need = f"row {roles['step'].index[first]} is the same step of episode {roles['episode'].iloc[first]}"
-        cells.refuse(roles["step"], np.arange(len(order)) == second, need)
-    return order, episode[order]
-
-
-def _terminated(roles: Mapping[str, pd.Series], last: np.ndarray, decimal: str | None) -> np.ndarray:
-    marks = {}
-    for name in ("terminated", "truncated"):
-        marks[name] = cells.flags(roles[name], decimal) if name in roles else np.full(len(last), np.nan)
-        if name in roles:
-            cells.refuse(roles[name], (marks[name] == 1) & ~last, "its episode has later rows")
-    return last & np.where(np.isnan(marks["terminated"]), marks["truncated"] != 1, marks["terminated"] == 1)
-
-
-def _probability(column: pd.Series | None, decimal: str | None) -> np.ndarray | None:
-    if column is None or np.isnan(values := cells.numbers(column, decimal)).all():
-        return None
-    need = "the probability of an action that was taken is above 0 and at most 1"
-    cells.refuse(column, ~((values > 0) & (values <= 1 + 1e-6)), need)
-    return np.minimum(values, 1)
-
-
-def _count_states(columns: Sequence[pd.Series], values: Sequence[np.ndarray], states: Any) -> int | None:
-    """The number of states, if the observation is a numbered one. `values` are of one column and its twin."""
-    limit = 2**31 - 1 if states is None else states
-    wrong = [~np.isnan(x) & ((x != np.floor(x)) | (x < 0) | (x >= limit)) for x in values]
-    if states is None:
-        return None if wrong[0].any() or wrong[-1].any() else int(np.nanmax(values)) + 1
-    for column, where in zip(columns, wrong, strict=True):
-        cells.refuse(column, where, f"a state is a whole number from 0 to {states - 1}")
-    return int(states)
-
-
-def _observations(
-    features: Sequence[pd.Series],
-    twins: Sequence[pd.Series],
-    last: np.ndarray,
-    decimal: str | None,
-    states: Any,
-    told: Columns | None,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, int | None, Columns]:
-    """The observations, the next ones, where those are known, the number of states, and the columns."""
-    need = "an observation is a finite number or a flag. Correct it, or leave the column out of `features`"
-    names = [str(column.name) for column in features]
-    words = [
-        told.categories.get(name) if told else cells.words([features[n], *twins[n : n + 1]], decimal)
-        for n, name in enumerate(names)
-    ]
-    now, given = (
-        [
-            cells.places(column, own) if own else _finite(column, decimal, need, optional=True)
-            for column, own in zip(group, words, strict=False)
-        ]
-        for group in (features, twins)
-    )
-    if states and len(features) > 1:
-        raise InputError(f"`states` is for a log with one feature column, and this has {len(features)}.")
-    if states:
-        cells.refuse(features[0], np.isnan(now[0]), "each row needs its state")
-    numbered = len(features) == 1 and states is not False and not words[0] and not np.isnan(now[0]).any()
-    count = _count_states([*features, *twins], now + given, states) if numbered else None
-
-    def stack(values: Sequence[np.ndarray]) -> np.ndarray:
-        return np.nan_to_num(values[0]).astype(np.int32) if count else np.stack(values, 1, dtype=np.float32)
-
-    obs = stack(now)
-    next_obs, known = obs[np.arange(len(obs)) + ~last], ~last
-    if twins:
-        present = ~np.isnan(given).all(0)
-        next_obs[present], known = stack(given)[present], known | present
-    gaps = np.atleast_1d(np.isnan(obs).any(0) | np.isnan(next_obs).any(0))
-    optional = [
-        name for name, gap in zip(names, gaps, strict=True) if gap or (told and name in told.optional)
-    ]
-    categories = {name: own for name, own in zip(names, words, strict=True) if own}
-    return obs, next_obs, known, count, Columns(names, categories, optional)
+def _logger(table: Table) -> np.ndarray:
+    logger = np.zeros(table.size, np.int64)
+    for name in ("rule", "deployment"):
+        logger = logger * table.size + (cells.identities(table.take(name, name)) if name in table else 0)
+    return logger
 
 
 def read_log(
     source: Any,
     actions: Sequence[Any] | int | None = None,
     *,
-    episode: str = "episode",
-    step: str = "step",
+    episode: str | None = "episode",
+    step: str | None = "step",
     action: str = "action",
     reward: str = "reward",
-    probability: str | None = "probability",
+    probability: str | float | Mapping[Any, str | float] | None = "probability",
     features: Sequence[str] | None = None,
+    leave_out: Sequence[str] = (),
     states: int | bool | None = None,
+    drop_missing: bool = False,
+    na_values: Sequence[Any] | None = None,
+    table: str | None = None,
+    dates: str | None = None,
+    separator: str | None = None,
     decimal: str | None = None,
-    encoding: str = "utf-8-sig",
+    encoding: str | None = None,
 ) -> Log:
-    """Read past episodes, a row per decision, in any order.
+    """Read past episodes, a row per decision, in any order. Print the log to see which columns it uses.
 
     An episode's last row terminates it, unless `truncated` is true or `terminated` is false there.
     The next observation is in the columns `next_<name>` if the log has them, and else in the next row.
 
     Args:
-        source: a CSV or Parquet file, an agent's journal, a pandas data frame, or a Minari dataset
-            or its directory.
+        source: a file of text, Parquet, Excel, Stata, SPSS, SAS or R; an agent's journal; a pandas data
+            frame; or a Minari dataset or its directory.
         actions: every action's label, in the order of the masks; or their count, if the log numbers
-            them from 0. A Minari dataset needs neither.
-        episode, step, action, reward: the names of these columns. A step may be a date or a time.
+            them from 0. By default they are those in the log, sorted.
+        episode: the column of ids. A log with one row per person needs none, and None says so.
+        step: the column that orders an episode's rows: numbers, dates or times. None keeps their order.
+        action, reward: the names of these columns.
         probability: the column, if there is one, with the probability of the action that was taken.
-            None leaves the column `probability` unused.
-        features: the observation's columns. By default they are all the others, in order, apart
-            from `terminated`, `truncated`, `rule` and `deployment`.
-        states: a single feature column of whole numbers is a numbered state. This is their count,
-            by default the largest plus one. False reads such a column as a measurement.
+            Or the chance of each action but one, as a number or a column: `{"drug": 0.25}`. Or the
+            chance that all actions share. None uses no probabilities.
+        features: the observation's columns. By default they are all the others, in order, apart from
+            ids, free text, dates and those that give away the action, the outcome or the episode's end.
+        leave_out: further columns that are no features, such as those measured after the action.
+        states: the count of states, if a single feature column numbers them. A column named `state`
+            does so by default. False reads it as a measurement.
+        drop_missing: leave out each row that lacks its action or reward, and the rest of its episode.
+        na_values: numbers or words that stand for a missing value, such as `[-999]`. An empty list
+            says that there are none, so that such a reward is real.
+        table: the sheet of a workbook, or the data frame in an R file, if several hold a log.
+        dates: "dmy", "mdy" or "ymd", for dates such as 01/02/2024 that could be read in several ways.
+        separator: of a text file's cells, in case it is not found.
         decimal: "," or ".", for text in which a number such as 1,234 could be read either way.
-        encoding: of a CSV file.
+        encoding: of the file's text. A text file is UTF-8 by default.
     """
-    labels = None if actions is None else as_labels(actions)
+    given = None if actions is None else as_labels(actions)
+    asked = None if features is None else as_names("features", features)
     if states is not None and states is not False:
         check_count("states", states)
-    if decimal is not None:
-        check_choice("decimal mark", decimal, (".", ","))
-    names = dict(zip(_REQUIRED, (episode, step, action, reward), strict=True))
-    opened = open_source(source, names, encoding, decimal)
-    if labels is None and opened.actions is None:
-        raise InputError("Give `actions`: a list of every action's label, or their count.")
-    labels = labels or as_labels(opened.actions)
+    if not isinstance(drop_missing, bool | np.bool_):
+        raise InputError(f"`drop_missing` must be True or False, not {drop_missing!r:.80}.")
+    for what, value, valid in (
+        ("decimal mark", decimal, (".", ",")),
+        ("order of dates", dates, times.DATES),
+        ("separator", separator, grids.SEPARATORS),
+    ):
+        if value is not None:
+            check_choice(what, value, valid)
+    roles = {"episode": episode, "step": step, "action": action, "reward": reward}
+    names = {
+        role: str(name) for role, name in roles.items() if name is not None or role in ("action", "reward")
+    }
+    opened = open_source(source, Request(names, table, separator, decimal, encoding))
+    columns = Table(opened, decimal, _optional_names("na_values", na_values))
 
-    columns = _columns(opened.frame)
-    listed = [str(column.name) for column in columns.values()]
-    if probability not in (None, "probability"):
-        names["probability"] = str(probability)
-    for role, default in (("episode", np.arange(len(next(iter(columns.values()))))), ("step", 0)):
-        if names[role] == role and role not in columns:
-            columns[role] = pd.Series(default, next(iter(columns.values())).index, name=role)
-    roles = {role: _take(columns, name, role, listed) for role, name in names.items()}
-    reserved = {name: columns.pop(name) for name in (*_RESERVED, "probability") if name in columns}
-    roles = reserved | roles
-    observed, twins = _features(columns, opened.columns if features is None else features, listed)
-    decimal = decimal or cells.decimal_mark(
-        [roles[role] for role in ("step", "reward", "probability") if role in roles] + observed + twins
+    counted = isinstance(actions, numbers.Integral)
+    acted, taken, labels = labelling.read(columns, action, opened, given, counted)
+    paid, rewards = outcomes.rewards(columns, reward, na_values is None)
+    for name in _optional_names("leave_out", leave_out):
+        if key(name) not in map(key, columns.left_out):  # a twin goes with its column
+            columns.leave_out(columns.find(name, "leave_out").name, "is in `leave_out`")
+    rows = episodes.read(columns, episode, step, dates, set(map(key, asked or opened.columns or ())))
+    kept = outcomes.complete(acted, taken, labels, paid, rewards, rows, drop_missing)
+    chance = chances.read(columns, probability, acted, labels, taken, kept)
+    logger = _logger(columns)[rows.order]
+    decisions = Decisions(
+        taken[rows.order], rewards[rows.order], None if chance is None else chance[rows.order]
     )
+    seen = observations.read(columns, opened, asked, states, rows, decisions)
 
-    order, episodes = _order(roles, decimal)
-    if (np.diff(order) != 1).any():
-        roles = {role: column.iloc[order] for role, column in roles.items()}
-        observed, twins = ([column.iloc[order] for column in group] for group in (observed, twins))
-    last = np.append(np.diff(episodes) != 0, True)
-    terminated = _terminated(roles, last, decimal)
-    obs, next_obs, known, count, described = _observations(
-        observed, twins, last, decimal, opened.states if states is None else states, opened.columns
-    )
-    logger = np.zeros(len(order), np.int64)
-    for name in ("rule", "deployment"):
-        logger = logger * len(order) + (cells.identities(roles[name]) if name in roles else 0)
+    kept = kept[rows.order]
+    last = (rows.last | ~np.roll(kept, -1))[kept]
     return Log(
-        obs=obs,
-        action=cells.labels(roles["action"], labels, numbered=opened.numbered).astype(np.int32),
-        reward=_finite(roles["reward"], decimal, "a reward is a finite number; write 0 for none"),
-        next_obs=next_obs,
-        terminated=terminated,
+        obs=seen.obs[kept],
+        action=decisions.action[kept],
+        reward=decisions.reward[kept],
+        next_obs=seen.next_obs[kept],
+        terminated=rows.terminated[kept],
         last=last,
-        censored=~terminated & ~known,
-        step=(np.arange(len(order)) - np.flatnonzero(np.roll(last, 1))[episodes]).astype(np.int32),
-        episode=episodes.astype(np.int32),
-        probability=None if probability is None else _probability(roles.get("probability"), decimal),
-        logger=pd.factorize(logger)[0].astype(np.int32),
-        columns=described,
+        censored=(~rows.terminated & ~seen.known)[kept],
+        step=rows.step[kept].astype(np.int32),
+        episode=(np.cumsum(last) - last).astype(np.int32),
+        probability=None if decisions.probability is None else decisions.probability[kept],
+        logger=pd.factorize(logger[kept])[0].astype(np.int32),
+        columns=seen.columns,
         actions=labels,
-        states=count,
+        states=seen.states,
+        left_out={
+            name: columns.left_out[name] for name in ("column 1", *columns.names) if name in columns.left_out
+        },
+        dropped=int((~kept).sum()),
+        alphabetical=given is None and opened.actions is None and isinstance(labels[0], str),
     )

@@ -96,7 +96,9 @@ def test_other_names_and_encodings(read):
     [
         ("31,0,None", "old,0,None", "Row 7, column 'age', holds 'old'"),
         ("31,0,None", "1e99,0,None", "Row 7, column 'age'"),
-        ("31,0,None", '"1,234",0,None', "Row 7, column 'age', holds '1,234'.*`decimal`"),
+        ("31,0,None", '"3,1",0,None', "Row 7, column 'age', holds '3,1'.*decimal points"),
+        ("31,0,None", "no,0,None", "Row 7, column 'age', holds 'no'"),
+        ("31,0,None", "0,None", "Row 7 .* has 7 cells, and the header has 8"),
         ("low dose", "lo dose", "Row 4, column 'action'.*nearest is 'low dose'"),
         ("None,2,", "None,,", "Row 7, column 'reward', is empty"),
         ("0.75", "0", "Row 8, column 'probability'"),
@@ -106,7 +108,7 @@ def test_other_names_and_encodings(read):
         ("10,2,", "10,01/02/2024,", "Row 8, column 'step'"),
         ("10,2,", ",2,", "Row 8, column 'episode', is empty"),
         ("0.75,1", "0.75,1,7", "Row 8, column 9"),
-        ("0.75,1", "0.75,1,7,7", "line 8"),
+        ("0.75,1", "0.75,1,7,7", "Row 8 .* has 10 cells"),
         ("reward", "score", "no column 'reward'.*score"),
         ("frail", "Age", "two columns named"),
     ],
@@ -203,7 +205,7 @@ def test_what_is_no_log(read, content, message):
         read(content)
 
 
-@pytest.mark.parametrize("actions", [None, "ab", [], ["a", "a"], 0, 10**9, {"a", "b"}])
+@pytest.mark.parametrize("actions", ["ab", [], ["a", "a"], 0, 10**9, {"a", "b"}])
 def test_bad_actions(actions):
     with pytest.raises(csrl.InputError, match="actions"):
         csrl.read_log(frame(), actions)
