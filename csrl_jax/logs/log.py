@@ -44,6 +44,7 @@ class Log:
         left_out: by name, why a column is not in the observation.
         dropped: the number of rows that were left out because an action or a reward is missing.
         alphabetical: the labels are words that were taken from the log, so nobody chose their order.
+        drawn: each episode's rule is known to have been drawn at random, as in a cohort's journal.
     """
 
     obs: np.ndarray
@@ -63,6 +64,7 @@ class Log:
     left_out: dict[str, str] = field(default_factory=dict)
     dropped: int = 0
     alphabetical: bool = False
+    drawn: bool = False
 
     def __len__(self) -> int:
         return len(self.action)
