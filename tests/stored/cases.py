@@ -1,4 +1,4 @@
-"""The tiny sweeps and agents whose files are stored here. They use only the public API.
+"""The tiny sweeps, agents and cohorts whose files are stored here. They use only the public API.
 
 The stored files depend on everything below, so add a case rather than change one.
 """
@@ -9,6 +9,7 @@ import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from flax import struct
 from gymnax.environments import environment, spaces
 
@@ -74,6 +75,7 @@ _DEEP = {"hidden": (8,), "batch_size": 4, "replay_size": 48, "warmup": 6, "train
 _DEEP |= {"learning_rate": 0.01, "epsilon_decay": 0.95, "target_period": 6}
 _DQN = csrl.DoubleDQN(**_DEEP)
 _RAINBOW = csrl.Rainbow(**_DEEP, atoms=7, value_range=(0.0, 6.0))
+_AUTO = csrl.AutoDQN(**_DEEP)
 _UCRL = csrl.UCRL(STATES, horizon=HORIZON, reward_width=0.1, move_width=0.1)
 _MODEL = csrl.LinearModel(
     MOVES, np.stack([PAY, np.ones_like(PAY)], -1) / 2, np.zeros((STATES, ACTIONS), np.int32)
@@ -120,6 +122,7 @@ SWEEPS = {
         {"learner": csrl.LSVI(HORIZON, _features, STATES, switching=csrl.SwitchInBatches(4, EXTENDED))},
     ),
     "lsvi-stored": (False, None, {"learner": _STORED_LSVI}),
+    "auto": (False, _rules(), {"learner": _AUTO, "methods": ["auto"]}),
 }
 
 # The same, and the calls of `act` and `observe` made in the episode under way when it was saved.
@@ -128,6 +131,8 @@ AGENTS = {
     "rainbow-budget": (False, _rules(), {"learner": _RAINBOW, "budget": _BUDGET}, 4),
     "ucrl": (True, _rules(), {"learner": _UCRL, "selector": csrl.SlidingWindowUCB(window=5)}, 0),
     "lsvi-stored": (False, None, {"learner": _STORED_LSVI}, 2),
+    "auto": (False, _rules(), {"learner": _AUTO, "method": "auto"}, 3),
+    "default": (False, None, {}, 0),
 }
 
 
@@ -139,10 +144,10 @@ def sweep(name, episodes, out, callback=None):
         return csrl.sweep(Ring(numbered), rules, episodes=episodes, out=out, callback=callback, **settings)
 
 
-def agent(name):
+def agent(name, **more):
     numbered, rules, settings, _ = AGENTS[name]
     observations = gymnasium.spaces.Discrete(STATES) if numbered else POINTS[0]
-    return csrl.Agent(observations, ACTIONS, rules, seed=1, **settings)
+    return csrl.Agent(observations, ACTIONS, rules, seed=1, **settings | more)
 
 
 def converse(name, agent, history, calls):
@@ -159,6 +164,48 @@ def converse(name, agent, history, calls):
         else:
             last, reward = step == HORIZON - 1, PAY[at, history[-1]] + 0.001 * call
             agent.observe(show(MOVES[at, history[-1]]), reward, last and episode % 2 == 0, last)
+
+
+COHORTS = ("cold", "warm")
+LABELS, COLUMNS = ["stay", "step", "leap"], ["east", "north"]
+PEOPLE = [*range(8), "1", "1.0", "", " a", "a", "\u00e9", "e\u0301", "last"]
+
+
+def no_leap_in_the_north(obs):
+    return (jnp.arange(ACTIONS) != 2) | (obs[1] < 1)
+
+
+def cohort(name, journal, hard=no_leap_in_the_north):
+    rules = _rules(hard=hard)
+    if name == "cold":
+        budget = csrl.Budget(3, 12, "uniform")
+        return csrl.Cohort(
+            POINTS[0], LABELS, rules, learner=_AUTO, budget=budget, journal=journal, columns=COLUMNS
+        )
+    row = np.arange(300)
+    at = row // 2 % STATES
+    action = row // 8 % np.where(at == 1, 2, 3)
+    table = {"episode": row, "step": 0, "action": np.take(LABELS, action), "reward": PAY[at, action]}
+    log = csrl.read_log(pd.DataFrame(table | dict(zip(COLUMNS, POINTS[at].T, strict=True))), LABELS)
+    return csrl.Cohort.warm_start(csrl.screen(log, rules), gamma=0.9, journal=journal)
+
+
+def serve(cohort, waves):
+    """Four people start in each wave, for two steps. The first one's last outcome comes a wave late."""
+    actions = []
+    for wave in waves:
+        names, at = PEOPLE[4 * wave : 4 * wave + 4], np.arange(STATES)
+        for step in range(2):
+            mask = np.arange(ACTIONS) != np.array([[0], [3], [3], [3]]) if step else None
+            actions.append(cohort.act(POINTS[at], episode=names, step=step, mask=mask).tolist())
+            reward, at = PAY[at, actions[-1]], MOVES[at, actions[-1]]
+            ends = np.array([[True, False, True], [False, True, False]]) & (step == 1)
+            cohort.observe(POINTS[at[1:]], reward[1:], *ends, episode=names[1:], step=step)
+            if not step:
+                cohort.observe(None, reward[0], episode=names[0], step=0)
+        if wave:
+            cohort.observe(None, 0.25, True, episode=PEOPLE[4 * wave - 4], step=1)
+    return actions
 
 
 def decisions(policy, numbered):

@@ -1,9 +1,9 @@
 """Write the files of the cases, and what the csrl_jax that wrote them gave when it went on from them.
 
-    PYTHONPATH=CHECKOUT python tests/stored/write.py NAME.zip
+    PYTHONPATH=CHECKOUT python tests/stored/write.py NAME.zip KIND/CASE...
 
-`release-0.1.zip` was written by commit f8d7474. An archive is never written again: a release with a
-new format adds its own.
+`release-0.1.zip` was written by commit f8d7474, and `release-6b2d889.zip` by that commit. An archive is
+never written again: a release with a new format adds its own.
 """
 
 import json
@@ -46,9 +46,20 @@ def write_agent(name, folder):
     return expected | {"extended": cases.numbers(agent.result()), "extended_actions": history}
 
 
+def write_cohort(name, folder):
+    with cases.cohort(name, folder / "journal.db") as cohort:
+        expected = {"stored_actions": cases.serve(cohort, range(3)), "stored": cases.numbers(cohort.result())}
+        expected["open"] = list(cohort.open_episodes.items())
+    (folder / "journal.db.lock").unlink(missing_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        with cases.cohort(name, shutil.copytree(folder, Path(scratch, "copy")) / "journal.db") as cohort:
+            actions = cases.serve(cohort, [3])
+            return expected | {"extended_actions": actions, "extended": cases.numbers(cohort.result())}
+
+
 def write_case(root, kind, name):
     folder = root / kind / name
-    expected = (write_sweep if kind == "sweeps" else write_agent)(name, folder)
+    expected = {"sweeps": write_sweep, "agents": write_agent, "cohorts": write_cohort}[kind](name, folder)
     (folder / "expected.json").write_text(json.dumps(expected, separators=(",", ":")) + "\n")
 
 
@@ -59,14 +70,13 @@ def pack(root, target):
             archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED, 9)
 
 
-def main(target):
+def main(target, *wanted):
     jax.config.update("jax_traceback_in_locations_limit", 0)  # keeps this machine's paths out of policies
     with tempfile.TemporaryDirectory() as scratch:
-        for kind, names in (("sweeps", cases.SWEEPS), ("agents", cases.AGENTS)):
-            for name in names:
-                write_case(Path(scratch), kind, name)
+        for case in wanted:
+            write_case(Path(scratch), *case.split("/"))
         pack(Path(scratch), target)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])
