@@ -1,5 +1,6 @@
 """`Agent`: the loop of `sweep`, with the caller in the environment's place."""
 
+import copy
 import math
 import os
 import warnings
@@ -9,20 +10,25 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from csrl_jax.agent import logs
-from csrl_jax.agent.core import FORMAT_VERSION, Core, Progress
+from csrl_jax.agent import warm_start
+from csrl_jax.agent.core import Core, Progress, guarded
 from csrl_jax.agent.probes import Probes, is_probe
 from csrl_jax.agent.reader import count_rows
+from csrl_jax.agent.schema import Schema
 from csrl_jax.agent.steps import Observation, StepResult
 from csrl_jax.base import files, trees
-from csrl_jax.base.errors import InputError, SweepWarning, check_count
+from csrl_jax.base.errors import InputError, SweepWarning
 from csrl_jax.base.inputs import as_array, as_path
+from csrl_jax.logs.log import Log
 from csrl_jax.loop import migrations
+from csrl_jax.loop.fingerprint import refusal
 from csrl_jax.loop.state import Record, Status
 from csrl_jax.results.collect import CAUSES
 from csrl_jax.rules import check
 from csrl_jax.rules.rule import View
-from csrl_jax.rules.sets import Restrictions
+from csrl_jax.screening.screening import Screening
+
+FORMAT_VERSION = 3
 
 
 class Pending(NamedTuple):
@@ -36,15 +42,18 @@ class Agent(Core):
     """CSRL for a Gymnasium environment or a live system. Call `act` and `observe` in turn.
 
     A call that raises `InputError` changes nothing. Settings that `sweep` also has mean the same.
+    Input that has names is matched by them.
 
     Args:
         observations: a Gymnasium space, or an example: an array, or dicts and tuples of arrays.
-        actions: a `Discrete` space, or a count. Entry i of a mask stands for action `start + i`.
+        actions: a `Discrete` space, a count, or a list of labels. Entry i of a mask stands for action
+            `start + i`, and `act` gives an index into a list.
         rules: from `restrictions`; by default only `U`.
         scale_observation: by default, deep learners see the discrete parts of a space one-hot.
         method: `"auto"`, `"csrl"`, `"ssbas"` or `"unconstrained"`. By default `"auto"`, or `"csrl"` if you
             give a `learner`, `selector` or `elimination`.
         example_state: an example of the `state` that rules made by `from_state` read.
+        columns: the names of the observation's entries. `log.columns` also brings words and missing values.
     """
 
     def _start(self) -> None:
@@ -52,15 +61,18 @@ class Agent(Core):
         self._find_actor()
 
     @property
+    @guarded
     def restriction(self) -> str:
         """The name of the restriction that acts in this episode, or in the next if none is under way."""
         return self._rules.names[int(self._learning.bandit.chosen)]
 
     @property
+    @guarded
     def awaits_outcome(self) -> bool:
         """Whether the next call must be `observe`."""
         return self._progress.awaiting
 
+    @guarded
     def act(self, obs: Any, info: Any = None, *, state: Any = None, mask: Any = None) -> int:
         """Choose an action, exploring inside the episode's restriction.
 
@@ -73,7 +85,7 @@ class Agent(Core):
         if self._progress.awaiting:
             raise InputError("`act` was called twice. First pass the last action's outcome to `observe`.")
         self._limits.check(episodes=self.episodes + self._progress.logged + 1, step=self._progress.length)
-        pending, given = self._pending, self._limits.read_mask(mask)
+        pending, given = self._pending, self._read_mask(mask)
         if pending is not None:
             given &= pending.mask
         observation = self._observation(obs, state, info).under(given)
@@ -95,6 +107,7 @@ class Agent(Core):
         self._turn(result, observation)
         return int(self._stepping.choice.action) + self._first_action
 
+    @guarded
     def observe(
         self,
         obs: Any,
@@ -122,7 +135,7 @@ class Agent(Core):
             raise InputError(f"The reward must be finite, before and after `shape_reward`, not {reward!r}.")
         ended = bool(as_array("terminated", terminated, (), bool))
         last = bool(as_array("truncated", truncated, (), bool)) or ended
-        given, view = self._limits.read_mask(mask), self._reader.view(obs, state, info)
+        given, view = self._read_mask(mask), self._reader.view(obs, state, info)
         self._check_has_info(view)
         self._limits.check_states(view.obs, ended)
         masks = self._reader.masks(view, ended)
@@ -150,18 +163,20 @@ class Agent(Core):
         if last:
             self._conclude(self._pending)
 
+    @guarded
     def truncate(self, *, mask: Any = None) -> None:
         """End the episode at the last observation, as if `observe` had been told `truncated`."""
         if self._progress.awaiting:
             raise InputError("An action awaits its outcome. Pass that to `observe`, with `truncated=True`.")
         if self._pending is not None:
-            given = self._limits.read_mask(mask) & self._pending.mask
+            given = self._read_mask(mask) & self._pending.mask
             self._check_last_mask(mask)
             result = self._pending.result
             self._conclude(
                 Pending(result._replace(signals=np.append(result.signals[:2], np.float32(1))), given)
             )
 
+    @guarded
     def check_rules(
         self, observations: Any, *, info: Any = None, state: Any = None, mask: Any = None
     ) -> list[check.Finding]:
@@ -173,63 +188,69 @@ class Agent(Core):
             raise InputError(
                 "`observations` must be a list of observations, or arrays with one row for each."
             )
-        columns = {"obs": observations, "info": info, "state": state, "mask": mask}
-        observed = self._reader.read_rows(size, columns).observed
-        self._rules, findings = self._examine(observed, np.full(size, -1))
+        observed = self._reader.read_rows(size, observations, state, info, mask)
+        samples = check.Samples(
+            observed.obs, np.full(size, -1), observed.masks[:, :-1], observed.masks[:, -1]
+        )
+        rules, findings = check.examine(self._reader.rules, samples)
+        if self._rules.order is not None and rules.order is not None:
+            rules = replace(rules, order=rules.order & self._rules.order)  # it must hold on all samples
+        self._rules = rules
         self._told += map(str, findings)
         return findings
 
-    def learn_from(self, log: Any, *, updates: int = 0) -> dict[str, int]:
-        """Store logged transitions, between episodes. They also serve `check_rules`, which warns.
+    @guarded
+    def learn_from(self, log: Log | Screening) -> Screening:
+        """Start from past episodes, before the first step, as `Cohort.warm_start` does.
 
-        Args:
-            log: a data frame or a dict of columns: `obs`, `action`, `reward`, `next_obs`,
-                `terminated`, and optionally `truncated`, `step`, and `mask`, `info` and `state`,
-                each with its `next_` twin.
-            updates: gradient updates for each deep learner to make now, rounded up to whole bursts.
-
-        Returns:
-            The number of transitions that each restriction received: those that it allows, among the
-            last `replay_size` for a deep learner.
+        A log from `read_log` is first screened with the agent's rules. Each learner then starts from its
+        restriction's safe policy, and may stray from it only for as long as its returns keep up. An agent
+        with no names for its columns or actions takes the log's. Gives the screening.
         """
-        if self._progress.awaiting or self._pending is not None:
-            raise InputError("A log can be added only between episodes. Finish this one, or `truncate` it.")
-        check_count("updates", updates, 0)
-        logged, shared, owner, examples = logs.read_log(self._reader, log, self._first_action)
-        self._limits.check_masks("mask" in log)
-        episodes = self._progress.logged + int((logged.step == 0).sum())
-        for step in (0, logged.step.max()):
-            self._limits.check(episodes=self.episodes + episodes, step=step)
-        self._limits.check_states(logged.observation.obs)
-        self._limits.check_states(logged.result.observation.obs, logged.result.signals[:, 1] > 0)
-        self._rules, findings = self._examine(logged.observation, owner)
+        if not isinstance(log, Log | Screening):
+            raise InputError(f"`log` must come from csrl_jax.read_log(...), not be a {type(log).__name__}.")
+        if self._progress != Progress() or self._identity["log"]:
+            raise InputError("An agent can learn from one log, before its first step. Make a new agent.")
+        self._check_can_start_safely()
+        schema = self._named_by(log if isinstance(log, Log) else log.log)
+        start, fresh = warm_start.WarmStart.fitted(log, schema, self._seed), copy.copy(self)
+        fresh._set_up(schema, start)
+        fresh._warm_up(start)
+        fresh._find_actor()
+        fresh._rules, fresh._told = replace(fresh._rules, order=self._rules.order), self._told
+        vars(self).update(vars(fresh))
+        return start.screening
 
-        self._advance(logged=episodes, masked=self._progress.masked or "mask" in log)
-        ready = self._remember(logged)
-        for example in examples:
-            self._probes.offer(*example)
-        notes = [str(finding) for finding in findings]
-        if illegal := int((~logged.observation.masks[np.arange(len(owner)), -1, logged.action]).sum()):
-            notes.append(f"{illegal:,} logged actions break the hard mask. No learner received them.")
-        traits = self._settings.learner.traits
-        if (lost := len(shared) - (traits.replay_size or len(shared))) > 0:
-            notes.append(
-                f"The replay keeps {traits.replay_size:,} transitions, so the log's first {lost:,} were "
-                "lost. Raise learner.replay_size to keep them."
-            )
-            shared = shared[lost:]
-        if updates and not traits.plans:
-            idle = ~ready & ~self._trained_rules.single_action
-            if names := [self._rules.names[k] for k in np.flatnonzero(idle)]:
-                notes.append(f"{names} allow fewer transitions than learner.warmup, and were not updated.")
-            self._train_on_log(math.ceil(updates / traits.updates))
-        for note in notes:
-            self._tell(note)
-        return dict(zip(self._rules.names, shared.sum(0).tolist(), strict=True))
+    def _check_can_start_safely(self) -> None:
+        causes = [
+            (not self._settings.is_randomised, "only the method 'auto' can take in a screening's estimates"),
+            (self._rules.reads != {"obs"}, "a log holds only observations, and the rules read more"),
+            (self._functions.scale_observation, "remove `scale_observation`, which 'auto' does not need"),
+            (self._functions.shape_reward, "remove `shape_reward`, and shape all rewards beforehand"),
+        ]
+        for cause in (cause for holds, cause in causes if holds):
+            raise InputError(f"This agent cannot start safely from a log: {cause}.")
+        warm_start.check_learner(self._parts.learner)
 
+    def _named_by(self, log: Log) -> Schema:
+        """With the log's names for what has none yet, and the log's words and missing values."""
+        (observations, actions, rules), schema = self._given, self._schema
+        columns = schema.given_columns
+        if schema.columns is None and hasattr(schema.spec, "shape"):
+            columns = log.columns
+        elif schema.columns and not schema.is_mixed and set(schema.columns) <= set(log.columns):
+            columns = log.columns.only(*schema.columns)
+        worded = (
+            all(isinstance(label, str) for label in log.actions) and len(log.actions) == schema.num_actions
+        )
+        if worded and not schema.labels and not schema.first_action:
+            actions = log.actions
+        return Schema(observations, actions, rules, columns)
+
+    @guarded
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write everything to one `.npz` file, atomically, at any point of an episode."""
-        probes, about_probes = self._probes.stored(self._reader)
+        """Write everything to one `.npz` file, atomically, at any point. Only you can read it."""
+        probes = self._fingerprint.take(self._probes.stacked)
         arrays = trees.to_arrays(
             {"stepping": self._stepping, "learning": self._learning, "pending": self._pending}
         )
@@ -240,26 +261,24 @@ class Agent(Core):
             "order": None if self._rules.order is None else sorted(self._rules.order),
             "warnings": self._told,
             "first_state": self._first_state,
-            "probes": about_probes,
+            "probes": self._probes.described(),
         }
         rows = np.array(self._rows, np.float32)
-        files.save_arrays(
-            as_path(path), "saved agent", FORMAT_VERSION, {"rows": rows, **arrays, **probes}, meta
-        )
+        arrays = {"rows": rows, **arrays, **probes}
+        files.save_arrays(as_path(path), "saved agent", FORMAT_VERSION, arrays, meta, private=True)
 
+    @guarded
     def load(self, path: str | os.PathLike[str]) -> None:
         """Go on from a saved agent, which must have had the same settings and rules as this one."""
         arrays, meta = files.load_arrays(as_path(path), "saved agent", FORMAT_VERSION)
-
-        def refuse(found: list[str]) -> None:
-            if found:
-                raise InputError(f"{path} holds another agent: {'; '.join(found[:3])}. Nothing was changed.")
-
-        refuse(migrations.differences(meta["identity"], self._identity))
+        refuse = refusal(f"{path} holds another agent, one")
+        if meta["identity"].get("log") and not self._identity["log"]:
+            refuse("that began from a log", ["call `learn_from` with that log first"])
+        self._fingerprint.check_settings(meta["identity"], refuse)
         if arrays["rows"].shape[1:] not in ((), (Record.width(len(self._rules), self._settings),)):
-            refuse(["its records have another shape"])
+            refuse("with other settings", ["its records have another shape"])
         probes = Probes.restore(self._reader, arrays, meta["probes"], path)
-        refuse(list(probes.differences(self._reader, arrays)))
+        self._fingerprint.check_functions(arrays, probes.stacked, refuse)
         masks = np.empty((len(self._rules) + 1, self._shapes.num_actions), bool)
         pending = Pending(
             StepResult(Observation(self._reader.spec.obs, masks), np.empty(3, np.float32)), masks[0]
@@ -299,6 +318,10 @@ class Agent(Core):
             self._check_has_info(view)
         return Observation(view.obs, self._reader.masks(view))
 
+    def _read_mask(self, mask: Any) -> np.ndarray:
+        self._limits.check_masks(mask is not None)
+        return self._reader.read_mask(mask)
+
     def _check_has_info(self, view: View) -> None:
         if view.info is None and "info" in self._reader.reads:
             raise InputError("A rule reads `info`: pass it. `at_reset` serves only an episode's first step.")
@@ -309,13 +332,6 @@ class Agent(Core):
                 "`act` was given a mask, and the value of a truncated episode's last state depends on "
                 "the mask there. Pass it as `mask`."
             )
-
-    def _examine(self, observed: Observation, owner: np.ndarray) -> tuple[Restrictions, list[check.Finding]]:
-        samples = check.Samples(observed.obs, owner, observed.masks[:, :-1], observed.masks[:, -1])
-        rules, findings = check.examine(self._reader.rules, samples)
-        if self._rules.order is not None and rules.order is not None:
-            rules = replace(rules, order=rules.order & self._rules.order)  # it must hold on all samples
-        return rules, findings
 
     def _find_actor(self) -> None:
         self._actor = self._steps.actor(self._settings, self._learning.acting, self._learning.bandit)

@@ -8,8 +8,7 @@ import numpy as np
 from jax import Array
 
 from csrl_jax.agent.reader import Reader
-from csrl_jax.agent.steps import LearningState, Steps, program
-from csrl_jax.agent.warm_start import WarmStart
+from csrl_jax.agent.steps import Steps, program
 from csrl_jax.base.control import like, take
 from csrl_jax.base.keys import Stream, stream_key
 from csrl_jax.base.masks import with_fallback
@@ -32,7 +31,10 @@ class CohortSteps:
     def decide(
         self, settings: Settings, states: Any, learners: np.ndarray, rows: Any
     ) -> tuple[np.ndarray, ...]:
-        """For N `rows` of arguments: the masks, whether each is finite, actions, probabilities."""
+        """For N `rows` of arguments: the masks, whether each is finite, actions, probabilities.
+
+        The masks are the rules' own, without the one passed by hand.
+        """
         shared, started = settings.learner.traits.shared, []
         for k in [0] if shared else np.unique(learners):
             mine = np.arange(len(learners)) if shared else np.flatnonzero(learners == k)
@@ -66,8 +68,7 @@ class CohortSteps:
     ) -> tuple[Array, ...]:
         """`place` is the episode's number and its step, which together fix the decision's randomness."""
         learner, (masks, finite) = settings.learner, self._reader.look(View(obs))
-        masks = masks.at[-1].min(hard)
-        allowed = with_fallback(masks[:-1], masks[-1])[0]
+        allowed = with_fallback(masks[:-1], masks[-1] & hard)[0]
         actor = learner.follow(learner.actor(states, k), (guide >= 0) & take(allowed, guide), bonus)
         key = jax.random.fold_in(stream_key(settings.seed, Stream.ACT, place[0]), place[1])
         arguments = key, learner.at_step(actor, place[1]), self._steps.problem.perceive(obs), take(allowed, k)
@@ -108,24 +109,8 @@ class CohortSteps:
             *scalars, reports.loss, reports.q, *algorithm.assignment(drawn)
         ).row()
 
-    def seeded(self, settings: Settings, bandit: Bandit, start: WarmStart) -> Bandit:
-        """The first bandit of a warm start, whose first offer follows the screening."""
-        algorithm: Any = self._steps.loop(settings).algorithm
-        state = start.seeded(settings.selector, bandit.selector)
-        after = bandit._replace(selector=state, recent=state.recent())
-        offer = algorithm.offer(after)
-        shares = offer.probabilities[:-1]  # no arm is led by a rule after a warm start
-        deployment = bandit.deployment and bandit.deployment._replace(shares=shares)
-        return like(after._replace(selector=state._replace(offer=offer), deployment=deployment), bandit)
-
     def _plan(self, settings: Settings, bandit: Bandit, learners: Learners, store: Any) -> Learners:
         """Any active planner may be drawn next, so all of them plan."""
         loop = self._steps.loop(settings)
         key, memory = loop.algorithm.key(Stream.UPDATE, bandit.episodes), loop.algorithm.memory
         return Driver(loop).train(bandit.active, lambda k: (key, memory.sample(key, store, k)), learners)
-
-
-def deployed(learning: LearningState) -> LearningState:
-    """With the learners as they are now frozen for a new deployment."""
-    copies = None if learning.copies is None else jax.tree.map(jnp.copy, learning.learners.states)
-    return learning._replace(copies=copies)

@@ -1,9 +1,12 @@
 """What `Agent` and `Cohort` share: one run's settings and state, its results, and its policies."""
 
+import functools
+import os
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +16,10 @@ from csrl_jax.agent.history import as_result
 from csrl_jax.agent.limits import Limits
 from csrl_jax.agent.probes import Probes
 from csrl_jax.agent.reader import Reader
+from csrl_jax.agent.schema import Schema
 from csrl_jax.agent.steps import Logged, Steps
-from csrl_jax.base import scaling, spaces, trees
+from csrl_jax.agent.warm_start import WarmStart
+from csrl_jax.base import contexts, scaling, trees
 from csrl_jax.base.errors import InputError, SweepWarning, check_count, check_range
 from csrl_jax.base.inputs import fields_of
 from csrl_jax.deployment import Budget
@@ -22,6 +27,7 @@ from csrl_jax.elimination import Elimination
 from csrl_jax.learners.memory import Shapes
 from csrl_jax.learners.protocol import Learner
 from csrl_jax.loop.effects import Effects
+from csrl_jax.loop.fingerprint import Fingerprint
 from csrl_jax.loop.methods import Method, Run, make_settings, resolve_one
 from csrl_jax.loop.problem import Problem
 from csrl_jax.loop.state import Status
@@ -34,7 +40,7 @@ from csrl_jax.rules.sets import Restrictions, as_restrictions
 from csrl_jax.selection.protocol import Selector
 from csrl_jax.selection.randomised import Randomised
 
-FORMAT_VERSION = 2
+F = TypeVar("F", bound=Callable[..., Any])
 _CHUNK = 256
 _BY_HAND = Rule(lambda view: jnp.bool(True))
 """Marks a set as having a hard mask. The masks themselves arrive as data."""
@@ -48,7 +54,8 @@ class Progress(NamedTuple):
         awaiting: an action has been given, and its outcome not yet observed.
         masked: masks have been passed by hand, at any time.
         owes_mask: the last `act` had a mask, and no mask is known for the state that it led to.
-        logged, bursts: the episodes in logs, and the bursts of updates made on them.
+        logged: the episodes of logs that fill a planner's memory.
+        bursts: those of updates made on a log.
     """
 
     steps: int = 0
@@ -58,6 +65,18 @@ class Progress(NamedTuple):
     owes_mask: bool = False
     logged: int = 0
     bursts: int = 0
+
+
+def guarded(method: F) -> F:
+    """A public method: one thread at a time runs it, under the JAX settings in which the run was made."""
+
+    @functools.wraps(method)
+    def call(self: "Core", *arguments: Any, **named: Any) -> Any:
+        self._check_process()
+        with self._lock:
+            return self._at_home(lambda: method(self, *arguments, **named))
+
+    return call  # type: ignore[return-value]
 
 
 class Core:
@@ -81,6 +100,8 @@ class Core:
         name: str = "Agent",
         method: str | None = None,
         gamma: float | None = None,
+        columns: Sequence[str] | None = None,
+        _warm_start: WarmStart | None = None,
     ):
         rules = as_restrictions(rules)
         check_count("seed", seed, 0)
@@ -88,36 +109,61 @@ class Core:
             check_range("return_range", return_range)
         shared = Method(None, True, learner, selector, elimination, budget=budget)
         method, parts = resolve_one(method, shared, rules, gamma=gamma, return_range=return_range)
-        settings, self._method = make_settings(parts, seed, return_range), method
-        rules = rules if parts.only is None else rules.only(*parts.only)
-        size, self._first_action = spaces.actions_of(actions)
-        self._limits = Limits(settings.learner, observations, size, scale_observation is not None)
-        scale = scaling.as_function(scale_observation)
-        if scale is None and not settings.learner.traits.plans and not settings.learner.traits.states:
-            scale = spaces.one_hot_encoder(observations, settings.learner.traits.shared)
+        if parts.only is not None:
+            if len(rules) > 1 and rules.hard is None:
+                raise InputError(
+                    f"`rules` would have no effect: the method {method!r} obeys only a hard mask."
+                )
+            rules = rules.only(*parts.only)
+        self._lock, self._at_home, self._process = (
+            threading.RLock(),
+            contexts.carried(lambda f: f()),
+            os.getpid(),
+        )
+        self._name, self._method, self._parts, self._seed = name, method, parts, seed
+        self._return_range, self._example_state = return_range, example_state
+        self._functions = Problem(None, None, scaling.as_function(scale_observation), shape_reward)
+        self._given = observations, actions, rules
+        self._set_up(Schema(observations, actions, rules, columns), _warm_start)
 
-        problem = Problem(None, None, scale, shape_reward)
-        self._reader = Reader(problem, rules, size, observations, example_state)
-        obs, self._rules = self._reader.spec.obs, rules
-        self._build(settings.learner, self._limits.first_state)
-        self._shaped = None if shape_reward is None else jax.jit(problem.shaped)
-        self._name, self._return_range, self._settings = name, return_range, jax.device_put(settings)
+    def _set_up(self, schema: Schema, start: WarmStart | None) -> None:
+        """Make the programs and the first state. With a `start`, call `_warm_up` next."""
+        parts, rules, problem = self._parts, schema.rules, self._functions
+        if start:
+            parts = replace(parts, learner=start.learner(parts.learner, schema))  # type: ignore[arg-type]
+        settings = make_settings(parts, self._seed, self._return_range)
+        learner, scaled = settings.learner, problem.scale_observation is not None
+        self._limits = Limits(learner, schema.space, schema.num_actions, scaled)
+        if not scaled and not learner.traits.plans and not learner.traits.states:
+            problem = replace(problem, scale_observation=schema.encoder(learner))
+        self._schema, self._rules, self._first_action = schema, rules, schema.first_action
+        self._reader = Reader(problem, schema, self._example_state)
+        self._build(learner, self._limits.first_state)
+        self._shaped = None if problem.shape_reward is None else jax.jit(problem.shaped)
+        self._settings = jax.device_put(settings)
         self._identity = trees.describe(
             {
                 "env": {
                     "name": "Agent",
-                    "observations": {f.name: f"{f.dtype}{list(f.shape)}" for f in fields_of({"obs": obs})},
-                    "actions": size,
+                    "observations": {
+                        f.name: f"{f.dtype}{list(f.shape)}" for f in fields_of({"obs": schema.spec})
+                    },
+                    "actions": schema.num_actions,
                     "first_action": self._first_action,
                 },
+                **schema.identity(),
+                "log": start and start.digest,
                 "restrictions": rules.names,
                 "declared_order": rules.order and sorted(rules.order),
-                "return_range": return_range,
+                "return_range": self._return_range,
                 "policy_value": False,
-                "methods": {method: parts},
-                "seeds": [seed],
-                "unused": Effects({method: parts}, rules).unused_paths(),
+                "methods": {self._method: parts},
+                "seeds": [self._seed],
+                "unused": Effects({self._method: parts}, rules).unused_paths(),
             }
+        )
+        self._fingerprint = Fingerprint(
+            self._identity, problem, rules, schema.num_actions, schema.spec, schema.domain
         )
         self._progress = Progress()
         self._steps.check_memory(self._settings)
@@ -130,39 +176,66 @@ class Core:
     def _start(self) -> None:
         """Set up what a subclass keeps, once the run's first state is there."""
 
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise InputError(
+                f"This {type(self).__name__.lower()} belongs to the process from which this one was forked, "
+                "and JAX does not survive a fork. Make it in the process that uses it."
+            )
+
+    def _warm_up(self, start: WarmStart) -> None:
+        """Learn from the log, and let the screening's estimates seed the selector."""
+        if logged := start.transitions(self._reader):
+            self._remember(logged)
+            self._train_on_log(start.bursts(self._settings.learner))
+        bandit = self._learning.bandit
+        bandit = self._steps.seeded(
+            self._settings, bandit, start.seeded(self._settings.selector, bandit.selector)
+        )
+        self._learning = self._learning._replace(bandit=bandit).deployed()
+
     @property
+    @guarded
     def episodes(self) -> int:
         """The number of finished episodes."""
         return len(self._rows)
 
     @property
+    @guarded
     def active(self) -> list[str]:
         """The names of the restrictions that have not been dropped."""
         return [self._rules.names[k] for k in np.flatnonzero(self._learning.bandit.active)]
 
     @property
+    @guarded
     def deployments(self) -> int | None:
         """Under a budget, the number of the deployment that `restriction` belongs to, from 1."""
         current = self._learning.bandit.deployment
         return current and int(current.number)
 
     @property
+    @guarded
     def shares(self) -> dict[str, float] | None:
         """Under a budget, each restriction's share of that deployment's episodes."""
         current = self._learning.bandit.deployment
         return current and dict(zip(self._rules.names, current.shares.tolist(), strict=True))
 
+    @guarded
     def result(self) -> Result:
         """The finished episodes, as the result of a sweep with one method and one seed."""
         if not self._rows:
             raise InputError("There is no result yet: no episode has finished.")
+        return self._result(np.stack(self._rows))
+
+    def _result(self, rows: np.ndarray, *notes: str) -> Result:
         settings, learning = jax.device_get(self._settings), self._learning
-        run = Run((0, 0), self._method, {}, self._rules, settings, self.episodes)
-        config = self._identity | {"name": self._name, "warnings": self._told}
+        run = Run((0, 0), self._method, {}, self._rules, settings, len(rows))
+        config = self._identity | {"name": self._name, "warnings": [*self._told, *notes]}
         config["kernel"] = {self._method: "native" if self._steps.native else "jax"}
         status, best = Status(int(learning.status)), int(learning.bandit.best)
-        return as_result(self._reader.problem, run, np.stack(self._rows), status, best, config)
+        return as_result(self._reader.problem, run, rows, status, best, config)
 
+    @guarded
     def policy(self, restriction: str | None = None, *, deployed: bool = False) -> Policy:
         """A snapshot of one learner's greedy policy; by default the active one that lately did best.
 
@@ -195,6 +268,8 @@ class Core:
             scale_observation=self._scale,
             example=example,
             first_action=self._first_action,
+            columns=self._schema.columns,
+            labels=self._schema.labels,
         )
 
     def _build(self, learner: Learner, first_state: int) -> None:
@@ -206,9 +281,8 @@ class Core:
             self._reader.spec.obs,
         )
         if first_state:
-            problem = replace(
-                problem, scale_observation=lambda x: self._reader.problem.perceive(x) - first_state
-            )
+            perceive = problem.perceive
+            problem = replace(problem, scale_observation=lambda x: perceive(x) - first_state)
 
         def allowed(state: Any) -> jax.Array:
             return rules.at_observation(state + first_state if first_state else state, size)
@@ -250,15 +324,14 @@ class Core:
             self._learn(-self._progress.bursts, count)
             jax.block_until_ready(self._learning)
 
-    def _remember(self, logged: Logged) -> np.ndarray:
+    def _remember(self, logged: Logged) -> None:
         size = len(logged.action)
         for start in range(0, size, _CHUNK):
             at = np.minimum(np.arange(start, start + _CHUNK), size - 1)
             chunk, count = jax.tree.map(lambda x, at=at: x[at], logged), np.int32(min(_CHUNK, size - start))
-            store, ready = self._steps.remember(self._settings, self._stepping.store, chunk, count)
+            store = self._steps.remember(self._settings, self._stepping.store, chunk, count)
             self._stepping = self._stepping._replace(store=store)
-        return np.asarray(ready)
 
     def _tell(self, note: str) -> None:
         self._told.append(note)
-        warnings.warn(note, SweepWarning, stacklevel=3)
+        warnings.warn(note, SweepWarning, stacklevel=7)

@@ -2,143 +2,246 @@
 
 import contextlib
 import heapq
+import io
 import itertools
 import json
 import sqlite3
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 import numpy as np
 
-from csrl_jax.agent.episodes import Decisions, Episode, Outcomes
+from csrl_jax.agent.database import Database
+from csrl_jax.agent.episodes import Decisions, Endings, Episode, Outcomes
+from csrl_jax.agent.schema import Schema
 from csrl_jax.agent.steps import Observation
-from csrl_jax.base import files, trees
+from csrl_jax.base import files
 from csrl_jax.base.errors import InputError
+from csrl_jax.logs.journal import FORMAT_VERSION
+from csrl_jax.loop.fingerprint import Fingerprint, refusal, shaped
 from csrl_jax.selection.randomised import Offer
 
-FORMAT_VERSION = 1
 MOST_COLUMNS = 900
 """The view `log` has two columns for each of the observation's, and SQLite allows 2,000."""
-_SCHEMA = """
-CREATE TABLE settings (identity, token);
-CREATE TABLE episodes (episode INTEGER PRIMARY KEY, id UNIQUE, arm, offer, deployment, finished);
-CREATE TABLE decisions (call, episode, step, action, label, probability, rule, deployment, time, masks,
-    {entries});
-CREATE TABLE outcomes (call, episode, step, reward, terminated, truncated, time, masks, {entries});
-CREATE VIEW log AS SELECT e.id AS episode, d.step, d.label AS action, o.reward, d.probability, o.terminated,
-    o.truncated, d.rule, d.deployment, {named}
-    FROM decisions d JOIN outcomes o USING (episode, step) JOIN episodes e USING (episode) WHERE e.finished;
-"""
+_NUMBERS_AT_ONCE = 2**20
+_TABLES = {
+    "decisions": "call, episode, step, action, label, probability, rule, deployment, time, masks, {entries}",
+    "outcomes": "call, episode, step, reward, terminated, truncated, time, masks, {entries}",
+}
+# The statements that lead to each format from the one before.
+_FORMATS = {
+    1: [
+        "CREATE TABLE settings (identity, token)",
+        "CREATE TABLE episodes (episode INTEGER PRIMARY KEY, id UNIQUE, arm, offer, deployment, finished)",
+        *(f"CREATE TABLE {name} ({columns})" for name, columns in _TABLES.items()),
+    ],
+    2: [
+        "ALTER TABLE settings ADD description",
+        "ALTER TABLE settings ADD fingerprint",
+        "ALTER TABLE decisions ADD hard",
+        "CREATE TABLE endings (call, episode, terminated, time)",
+        "DROP VIEW IF EXISTS log",
+        """CREATE VIEW log AS WITH lengths AS (
+            SELECT episode, coalesce(min(CASE WHEN o.step IS NULL THEN d.step END), count(*)) AS length
+            FROM decisions d LEFT JOIN outcomes o USING (episode, step) GROUP BY episode
+        ), ends AS (
+            SELECT episode, length, coalesce(terminated, 0) AS final
+            FROM lengths LEFT JOIN endings USING (episode)
+        )
+        SELECT e.id AS episode, d.step, d.label AS action, o.reward, d.probability,
+            d.step + 1 = length AND (o.terminated OR final) AS terminated,
+            d.step + 1 = length AND NOT (o.terminated OR final) AS truncated, d.rule, d.deployment, {named}
+        FROM decisions d JOIN outcomes o USING (episode, step) JOIN episodes e USING (episode)
+            JOIN ends USING (episode) WHERE d.step < length ORDER BY d.episode, d.step""",
+    ],
+}
 
 
 def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
+    return '"' + name.replace('"', '""').replace("\0", " ") + '"'
+
+
+def _cell(label: Any) -> Any:
+    """A label as SQLite and JSON can hold it."""
+    fits = isinstance(label, float | str) or (isinstance(label, int) and abs(label) < 2**63)
+    return label if fits and label == label else str(label)
+
+
+def _packed(masks: np.ndarray) -> Iterator[bytes]:
+    return map(bytes, np.packbits(masks.reshape(len(masks), -1), axis=1))
+
+
+def _unpacked(blobs: Sequence[bytes], *shape: int) -> np.ndarray:
+    bits = np.frombuffer(b"".join(blobs), np.uint8).reshape(len(blobs), -1)
+    return np.unpackbits(bits, axis=1, count=int(np.prod(shape))).reshape(len(blobs), *shape) > 0
 
 
 class Journal:
-    """Opens the journal at `path`, or starts one. `blank` is one observation, with its masks."""
+    """Opens the journal at `path`, if it is of the same problem, or starts one.
 
-    def __init__(self, path: Path, identity: Any, blank: Observation, columns: Sequence[str]):
-        if len(columns) > MOST_COLUMNS:
-            raise InputError(
-                f"A journal holds observations of up to {MOST_COLUMNS} numbers, not {len(columns):,}."
-            )
-        self.path, self._blank, self._width = path, blank, len(columns)
-        self._resources = contextlib.ExitStack()
+    Attributes:
+        token: names this journal.
+        unproven: its decisions obeyed a tighter hard mask than the rules', and it does not say whether
+            that was passed by hand. Only a journal that began in format 1 can be so.
+    """
+
+    def __init__(self, path: Path, schema: Schema, fingerprint: Fingerprint):
+        if (width := len(schema.entries)) > MOST_COLUMNS:
+            raise InputError(f"A journal holds observations of up to {MOST_COLUMNS} numbers, not {width:,}.")
+        columns = {"columns": list(schema.given_columns or schema.usual_names)}
+        self._fingerprint = replace(fingerprint, settings=fingerprint.settings | columns)
+        self._schema, self._labels = schema, list(map(_cell, schema.actions))
+        self._entries = ", ".join(f"x{i}" for i in range(width))
+        self.database = Database(path)
+        self.path, self._db = self.database.path, self.database.connection
         try:
-            with self._explained():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                lock = filelock.FileLock(f"{path}.lock", thread_local=False)
-                self._resources.enter_context(lock.acquire(blocking=False))
-                self._db = sqlite3.connect(path, check_same_thread=False)
-                self._resources.callback(self._db.close)
-                self._open(json.dumps(identity), columns)
+            with self.database.explained():
+                self._open()
         except BaseException:
-            self.close()
+            self.database.close()
             raise
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except filelock.Timeout:
-            raise InputError(f"Another cohort is using {self.path}. Close that one first.") from None
-        except (sqlite3.Error, OSError) as error:
-            raise InputError(f"Cannot keep a journal in {self.path}: {error}. Nothing was changed.") from None
-
-    def _open(self, identity: str, columns: Sequence[str]) -> None:
-        db, tables = self._db, {name for (name,) in self._db.execute("SELECT name FROM sqlite_master")}
-        if not tables:
-            entries = [f"x{i}" for i in range(len(columns))]
-            named = [
-                f"{table}.{entry} AS {_quoted(prefix + name)}"
-                for table, prefix in (("d", ""), ("o", "next_"))
-                for entry, name in zip(entries, columns, strict=True)
-            ]
-            db.execute("PRAGMA journal_mode = WAL")
-            with db:
-                schema = _SCHEMA.format(entries=", ".join(entries), named=", ".join(named))
-                db.executescript(f"BEGIN; PRAGMA user_version = {FORMAT_VERSION}; {schema}")
-                db.execute("INSERT INTO settings VALUES (?, ?)", [identity, uuid.uuid4().hex])
-        elif not {"settings", "decisions", "outcomes"} <= tables:
+    def _open(self) -> None:
+        db = self._db
+        tables = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
+        if tables and not {"settings", *_TABLES} <= tables:
             raise InputError(f"{self.path} is a database, but not a cohort's journal. Nothing was changed.")
-        files.check_version(self.path, db.execute("PRAGMA user_version").fetchone()[0], FORMAT_VERSION)
-        stored, self.token = db.execute("SELECT * FROM settings").fetchone()  # the token names this journal
-        if found := list(trees.differences(json.loads(stored), json.loads(identity))):
-            raise InputError(f"{self.path} is another cohort's: {'; '.join(found[:3])}. Nothing was changed.")
-        db.execute("PRAGMA synchronous = FULL")
-        last = "SELECT max(call) FROM (SELECT call FROM decisions UNION ALL SELECT call FROM outcomes)"
-        self._call = db.execute(last).fetchone()[0] or 0
+        version, answers, self.unproven = db.execute("PRAGMA user_version").fetchone()[0], None, False
+        if tables:
+            files.check_version(self.path, version, FORMAT_VERSION)
+        self.database.claim()
+        if tables:
+            stored, self.token, *later = db.execute("SELECT * FROM settings").fetchone()
+            refuse, answers = refusal(f"{self.path} is another cohort's, one"), later and later[1]
+            self._fingerprint.check_settings(json.loads(stored), refuse)
+            if answers:
+                with np.load(io.BytesIO(answers), allow_pickle=False) as arrays:
+                    self._fingerprint.check_functions(dict(arrays), None, refuse)
+            self._check_decisions(version, refuse, proven=bool(answers))
+        else:
+            version, self.token = 0, uuid.uuid4().hex
+        if version < FORMAT_VERSION or not (answers or self.unproven):
+            self._upgrade(version)
+        self._call = self._last_call()
 
-    def close(self) -> None:
-        self._resources.close()
-
-    def _insert(
-        self, table: str, episodes: Sequence[Episode], columns: Any, seen: Observation, kept: Any
-    ) -> None:
-        """A row for each episode. The observation's entries are left empty where it is not `kept`."""
-        size, self._call = len(episodes), self._call + 1
-        masks = map(bytes, np.packbits(seen.masks.reshape(size, -1), axis=1))
-        entries: Iterable[Any] = (
-            np.where(kept, x, None) for leaf in jax.tree.leaves(seen.obs) for x in leaf.reshape(size, -1).T
+    def _check_decisions(self, version: int, refuse: Any, proven: bool) -> None:
+        """Today's rules must give the masks of every decision."""
+        rows = self._db.execute(
+            f"SELECT {'hard' if version > 1 else 'NULL'}, masks, {self._entries} FROM decisions"
         )
-        numbers, now = [episode.number for episode in episodes], itertools.repeat(time.time())
-        given = [itertools.repeat(self._call), numbers, *columns, now, masks, *(x.tolist() for x in entries)]
+        never_allowed: dict[bytes, np.ndarray] = {}
+        while chunk := rows.fetchmany(_NUMBERS_AT_ONCE // (len(self._schema.entries) + 32)):
+            hard, *columns = zip(*chunk, strict=True)
+            (obs, masks), entries = self._seen(columns)
+            known = np.array([each is not None for each in hard])
+            if known.any():
+                masks[known, -1] = _unpacked(list(filter(None, hard)), masks.shape[-1])
+            now = self._fingerprint.check_masks(obs, masks, ~known, refuse)
+            for at, more in () if proven else zip(map(bytes, entries), (now & ~masks)[:, -1], strict=True):
+                never_allowed[at] = never_allowed.get(at, True) & more
+        self.unproven = any(map(np.any, never_allowed.values()))
+
+    def _upgrade(self, version: int) -> None:
+        schema = self._schema
+        named = ", ".join(
+            f"{table}.x{i} AS {_quoted(prefix + name)}"
+            for table, prefix in (("d", ""), ("o", "next_"))
+            for i, name in enumerate(schema.entries)
+        )
+        described = {"columns": schema.entries.stored(), "actions": self._labels, "states": schema.states}
+        answers = None if self.unproven else self._answers()
+        with self.database.transaction() as db:
+            for step in range(version + 1, FORMAT_VERSION + 1):
+                for statement in _FORMATS[step]:
+                    db.execute(statement.format(entries=self._entries, named=named))
+            db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            if not version:
+                db.execute("INSERT INTO settings (token) VALUES (?)", [self.token])
+            changes = [json.dumps(self._fingerprint.settings), json.dumps(described), answers]
+            db.execute("UPDATE settings SET identity = ?, description = ?, fingerprint = ?", changes)
+
+    def _answers(self) -> bytes:
+        file = io.BytesIO()
+        np.savez_compressed(file, allow_pickle=False, **self._fingerprint.take(None))
+        return file.getvalue()
+
+    def _last_call(self) -> int:
+        query = "SELECT call FROM {} ORDER BY rowid DESC LIMIT 1"
+        return max((self._db.execute(query.format(x)).fetchone() or [0])[0] for x in (*_TABLES, "endings"))
+
+    @contextlib.contextmanager
+    def _next_call(self) -> Iterator[sqlite3.Connection]:
+        with self.database.transaction() as db:
+            if self._last_call() != self._call:
+                raise InputError(
+                    f"Something else has written to {self.path}. Close this cohort, and make it again."
+                )
+            yield db
+        self._call += 1
+
+    def _insert(self, table: str, episodes: Sequence[Episode], *columns: Any) -> None:
+        """A row for each episode."""
+        given = [itertools.repeat(self._call + 1), [episode.number for episode in episodes], *columns]
         self._db.executemany(
             f"INSERT INTO {table} VALUES ({','.join('?' * len(given))})", zip(*given, strict=False)
         )
 
+    def _seen_columns(self, seen: Observation, kept: Any) -> list[Any]:
+        """The time, the masks and the observation's entries, which are left empty where it is not `kept`."""
+        entries = (x for leaf in jax.tree.leaves(seen.obs) for x in leaf.reshape(len(leaf), -1).T)
+        return [
+            itertools.repeat(time.time()),
+            _packed(seen.masks),
+            *(np.where(kept, x, None).tolist() for x in entries),
+        ]
+
     def add_decisions(
         self, started: Sequence[Episode], episodes: Sequence[Episode], batch: Decisions, notes: Any
     ) -> None:
-        """`notes` are columns: each action's label and probability, the rule, and the deployment."""
+        """`notes` are columns: each action's probability, the rule, and the deployment."""
         offer = started and json.dumps([np.asarray(x).tolist() for x in started[0].offer])
-        with self._explained(), self._db:
+        steps, actions = [len(episode.actions) for episode in episodes], batch.action.tolist()
+        columns = [steps, actions, [self._labels[action] for action in actions], *notes]
+        answers = self.unproven and self._answers()
+        with self._next_call() as db:
             rows = [(each.number, each.name, each.arm, offer, each.deployment) for each in started]
-            self._db.executemany("INSERT INTO episodes VALUES (?, ?, ?, ?, ?, 0)", rows)
-            steps = [len(episode.actions) for episode in episodes]
-            self._insert("decisions", episodes, [steps, batch.action.tolist(), *notes], batch.seen, True)
+            db.executemany("INSERT INTO episodes VALUES (?, ?, ?, ?, ?, 0)", rows)
+            self._insert(
+                "decisions", episodes, *columns, *self._seen_columns(batch.seen, True), _packed(batch.hard)
+            )
+            if answers:
+                db.execute("UPDATE settings SET fingerprint = ?", [answers])
+        self.unproven = False
 
     def add_outcomes(self, episodes: Sequence[Episode], steps: Sequence[int], batch: Outcomes) -> None:
-        truncated = batch.last & ~batch.terminated
         finished = [
-            (episode.number,)
+            episode
             for episode, step, last in zip(episodes, steps, batch.last, strict=True)
             if len(episode.rewards) + 1 == (step + 1 if last else episode.length)
         ]
-        with self._explained(), self._db:
-            columns = [steps, *(x.tolist() for x in (batch.reward, batch.terminated, truncated))]
-            self._insert("outcomes", episodes, columns, batch.seen, truncated)
-            self._db.executemany("UPDATE episodes SET finished = 1 WHERE episode = ?", finished)
+        signals = (x.tolist() for x in (batch.reward, batch.terminated, batch.last & ~batch.terminated))
+        with self._next_call():
+            self._insert("outcomes", episodes, steps, *signals, *self._seen_columns(batch.seen, batch.known))
+            self._mark_finished(finished)
 
-    def finished(self) -> int:
-        """The number of episodes whose outcomes have all come."""
-        return self._db.execute("SELECT count(*) FROM episodes WHERE finished").fetchone()[0]
+    def add_endings(self, episodes: Sequence[Episode], batch: Endings) -> None:
+        with self._next_call():
+            self._insert("endings", episodes, batch.terminated.tolist(), itertools.repeat(time.time()))
+            self._mark_finished(episodes)
+
+    def _mark_finished(self, episodes: Sequence[Episode]) -> None:
+        numbers = [(episode.number,) for episode in episodes]
+        self._db.executemany("UPDATE episodes SET finished = 1 WHERE episode = ?", numbers)
+
+    def counted(self) -> int:
+        """The number of finished episodes that have a return."""
+        query = "SELECT count(*) FROM outcomes JOIN episodes USING (episode) WHERE finished AND step = 0"
+        return self._db.execute(query).fetchone()[0]
 
     def episodes(self) -> list[Episode]:
         """Every episode that was started, in order, as it was at its start."""
@@ -153,39 +256,38 @@ class Journal:
             found.append(Episode(name, number, arm, offers[offer], deployment))
         return found
 
-    def _seen(self, columns: Sequence[Any]) -> Observation:
-        """From the column of masks and those of the observation's entries."""
-        (leaves, tree), shape, size = (
-            jax.tree.flatten(self._blank.obs),
-            self._blank.masks.shape,
-            len(columns[0]),
-        )
-        bits = np.unpackbits(np.frombuffer(b"".join(columns[0]), np.uint8).reshape(size, -1), axis=1)
-        entries = np.split(
-            np.nan_to_num(np.array(columns[1:], float)).T, np.cumsum([x.size for x in leaves]), axis=1
-        )
-        obs = [
-            x.astype(like.dtype).reshape(size, *like.shape) for x, like in zip(entries, leaves, strict=False)
-        ]
-        return Observation(jax.tree.unflatten(tree, obs), bits[:, : np.prod(shape)].reshape(size, *shape) > 0)
+    def _seen(self, columns: Sequence[Any], blanks: Any = False) -> tuple[Observation, np.ndarray]:
+        """From the columns of masks and entries. Also gives the entries as stored, `float[N, D]`."""
+        entries = np.ascontiguousarray(np.array(columns[1:], float).T)
+        filled = np.where(blanks & np.isnan(entries).all(1, keepdims=True), 0, entries)
+        masks = _unpacked(columns[0], len(self._schema.rules) + 1, self._schema.num_actions)
+        return Observation(shaped(filled, self._schema.spec), masks), entries
 
-    def calls(self) -> Iterator[tuple[Sequence[int], Sequence[int], Decisions | Outcomes]]:
+    def calls(self) -> Iterator[tuple[Sequence[int], Sequence[int], Decisions | Outcomes | Endings]]:
         """What each call added, in order: its episodes' numbers, their steps, and the batch."""
+        wanted: Mapping[str, str] = {
+            "decisions": f"step, action, hard, masks, {self._entries}",
+            "outcomes": f"step, reward, terminated, truncated, masks, {self._entries}",
+            "endings": "NULL, terminated",
+        }
         tables = (
-            self._db.execute(f"SELECT '{name}', * FROM {name} ORDER BY rowid")
-            for name in ("decisions", "outcomes")
+            self._db.execute(f"SELECT '{name}', call, episode, {columns} FROM {name} ORDER BY rowid")
+            for name, columns in wanted.items()
         )
         for (table, _), rows in itertools.groupby(
             heapq.merge(*tables, key=lambda row: row[1]), lambda row: row[:2]
         ):
             _, _, numbers, steps, *columns = zip(*rows, strict=True)
-            seen = self._seen(columns[-1 - self._width :])
-            if table == "decisions":
-                yield numbers, steps, Decisions(seen, np.array(columns[0], np.int32))
-            else:
-                terminated, truncated = np.array(columns[1:3], bool)
-                yield (
-                    numbers,
-                    steps,
-                    Outcomes(seen, np.array(columns[0], np.float32), terminated, terminated | truncated),
-                )
+            yield numbers, steps, self._batch(table, columns)
+
+    def _batch(self, table: str, columns: Sequence[Any]) -> Decisions | Outcomes | Endings:
+        if table == "endings":
+            return Endings(np.array(columns[0], bool))
+        if table == "decisions":
+            seen = self._seen(columns[2:])[0]
+            hard = _unpacked(columns[1], self._schema.num_actions) if columns[1][0] else seen.masks[:, -1]
+            return Decisions(seen, np.array(columns[0], np.int32), hard)
+        terminated, truncated = np.array(columns[1:3], bool)
+        seen, entries = self._seen(columns[3:], ~truncated[:, None])
+        known = truncated | ~np.isnan(entries).all(1)
+        return Outcomes(seen, np.array(columns[0], np.float32), terminated, terminated | truncated, known)

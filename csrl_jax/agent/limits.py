@@ -7,7 +7,6 @@ import numpy as np
 from gymnax.environments import spaces
 
 from csrl_jax.base.errors import InputError
-from csrl_jax.base.inputs import read_mask
 
 
 class Limits:
@@ -30,7 +29,6 @@ class Limits:
             observation_space=lambda _: space, action_space=lambda _: spaces.Discrete(num_actions)
         )
         self._params = SimpleNamespace(max_steps_in_episode=self._horizon, horizon=self._horizon)
-        self._num_actions = num_actions
         self.check(episodes=1, step=0)
 
     def check(self, *, episodes: int, step: int) -> None:
@@ -48,13 +46,15 @@ class Limits:
                 "Give restrictions(hard=...) a function of the observation."
             )
 
-    def read_mask(self, mask: Any) -> np.ndarray:
-        self.check_masks(mask is not None)
-        return read_mask(mask, self._num_actions)
+    def outside(self, obs: Any) -> Any:
+        """Whether one observation, or each of many, is a number that stands for no state."""
+        if self._states and isinstance(obs, np.ndarray) and obs.dtype.kind in "iu":
+            return ((obs < self._states[0]) | (obs > self._states[-1])).any(tuple(range(1, obs.ndim)))
+        return np.False_
 
     def check_states(self, obs: Any, terminated: Any = False) -> None:
-        """`obs` is one observation or many. One at which the task has `terminated` is never looked up."""
-        if self._states and isinstance(obs, np.ndarray) and obs.dtype.kind in "iu":
-            first, last = self._states[0], self._states[-1]
-            if np.any(((obs < first) | (obs > last)).T & ~np.asarray(terminated)):
-                raise InputError(f"The observation lies outside its space, from {first} to {last}.")
+        """An observation at which the task has `terminated` is never looked up."""
+        if self._states and np.any(self.outside(obs) & ~np.asarray(terminated)):
+            raise InputError(
+                f"The observation lies outside its space, from {self._states[0]} to {self._states[-1]}."
+            )

@@ -1,6 +1,6 @@
 """The states that an agent keeps as it goes, for the fingerprint of its functions."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,6 @@ import numpy as np
 
 from csrl_jax.agent.reader import Reader, stack
 from csrl_jax.base import trees
-from csrl_jax.loop.fingerprint import Functions
 from csrl_jax.rules.rule import View
 
 _MOST = 128
@@ -18,10 +17,6 @@ _MOST = 128
 def is_probe(view: View) -> bool:
     """Only finite views serve: a terminal one may hold NaNs, whose responses cannot be compared."""
     return all(np.isfinite(x).all() for x in jax.tree.leaves(view.obs))
-
-
-def _functions(reader: Reader) -> Functions:
-    return Functions(reader.problem, reader.rules, reader.num_actions)
 
 
 @dataclass
@@ -39,16 +34,19 @@ class Probes:
                 self.kept, self.stride = self.kept[::2], 2 * self.stride
         self.offered += 1
 
-    def stored(self, reader: Reader) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        """Named arrays, and JSON data."""
+    @property
+    def stacked(self) -> Any:
+        """The views and the rewards, or None."""
+        return stack(self.kept) if self.kept else None
+
+    def described(self) -> dict[str, Any]:
+        """The JSON data that `restore` needs beside the fingerprint."""
         meta: dict[str, Any] = {"count": len(self.kept), "offered": self.offered, "stride": self.stride}
-        if not self.kept:
-            return {}, meta
-        views, rewards = stack(self.kept)
-        meta["info"] = jax.tree.map(lambda x: [x.shape, x.dtype.name], views.info)
-        return trees.to_arrays({"probes": (views, rewards)}) | _functions(reader).answers(
-            views, rewards
-        ), meta
+        if self.kept:
+            meta["info"] = jax.tree.map(
+                lambda x: [(len(self.kept), *x.shape), x.dtype.name], self.kept[0][0].info
+            )
+        return meta
 
     @classmethod
     def restore(cls, reader: Reader, arrays: Mapping[str, np.ndarray], meta: Any, source: object) -> "Probes":
@@ -62,9 +60,3 @@ class Probes:
             found = trees.from_arrays(arrays, {"probes": (views, spec((count,), np.float32))}, source)
             kept = [jax.tree.map(lambda x, i=i: x[i], found["probes"]) for i in range(count)]
         return cls(kept, meta["offered"], meta["stride"])
-
-    def differences(self, reader: Reader, arrays: Mapping[str, np.ndarray]) -> Iterator[str]:
-        """Which of the agent's functions no longer give the stored responses."""
-        if self.kept:
-            views, rewards = stack(self.kept)
-            yield from _functions(reader).differences(views, rewards, arrays)

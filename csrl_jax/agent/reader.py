@@ -3,30 +3,23 @@
 from collections import UserDict
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from csrl_jax.agent.schema import Schema
 from csrl_jax.agent.steps import Observation
 from csrl_jax.base import contexts, spaces, trees
 from csrl_jax.base.errors import InputError
-from csrl_jax.base.inputs import Field, as_array, fields_of
+from csrl_jax.base.inputs import Field, as_array, fields_of, read_mask
+from csrl_jax.loop.fingerprint import in_chunks
 from csrl_jax.loop.problem import Problem
 from csrl_jax.rules.rule import View
-from csrl_jax.rules.sets import Restrictions
 
-_CHUNK, _EXAMPLES = 256, 64
-NOT_FINITE = "is not finite, or lies outside its space. `scale_observation` can fill in missing values"
-
-
-class Rows(NamedTuple):
-    """Stacked observations with their masks, and a few whole views by row."""
-
-    observed: Observation
-    examples: dict[int, View]
+NOT_FINITE = "is not finite, or lies outside its space. A value may be missing only in an optional column"
 
 
 class _Noting(UserDict):
@@ -69,21 +62,24 @@ def stack(views: list[Any]) -> Any:
 class Reader:
     """Reads observations, states and `info`. Masks are `bool[K + 1, A]`: as written, then the hard one."""
 
-    def __init__(self, problem: Problem, rules: Restrictions, num_actions: int, obs: Any, state: Any):
-        self.problem, self.rules, self.num_actions, self.reads = problem, rules, num_actions, rules.reads
+    def __init__(self, problem: Problem, schema: Schema, state: Any):
+        self.problem, self.schema, self.rules, self.reads = problem, schema, schema.rules, schema.rules.reads
+        self.num_actions = schema.num_actions
         if "state" in self.reads and state is None:
             raise InputError("A rule reads the environment's state: give the agent an `example_state`.")
-        self.spec = View(
-            spaces.spec_of("observations", obs),
-            spaces.spec_of("example_state", state) if "state" in self.reads else None,
-        )
+        if "state" not in self.reads and state is not None:
+            raise InputError("`example_state` would have no effect: no rule reads the state. Remove it.")
+        self.spec = View(schema.spec, None if state is None else spaces.spec_of("example_state", state))
         self._layout = {
-            name: (jax.tree.structure(spec), fields_of({name: spec}))
+            name: (
+                jax.tree.structure(spec),
+                fields_of({name: spec}, schema.columns if name == "obs" else None),
+            )
             for name, spec in self.spec._asdict().items()
         }
         self._info_keys: list[str] | None = None
         self._look = jax.jit(self.look)
-        self._respond = jax.jit(jax.vmap(lambda view: (*self.look(view), problem.perceive(view.obs))))
+        self._respond = jax.jit(jax.vmap(self.look))
         if "info" not in self.reads:
             jax.eval_shape(self._look, self.spec)  # a faulty rule fails now, not at the first step
 
@@ -91,7 +87,12 @@ class Reader:
     def look(self, view: View) -> tuple[Array, Array]:
         """The masks at a view, and whether what learners see of it is finite. It can be traced."""
         written, hard = self.rules.written(view, self.num_actions)
-        return jnp.vstack([written, hard]), trees.is_finite(self.problem.perceive(view.obs))
+        finite = trees.is_finite(self.problem.perceive(view.obs)) & self.schema.accepts(view.obs)
+        return jnp.vstack([written, hard]), finite
+
+    def read_mask(self, mask: Any, *rows: int) -> np.ndarray:
+        """`bool[*rows, A]`. One with names is matched to the actions' labels."""
+        return read_mask(mask, self.num_actions, self.schema.actions, *rows)
 
     def _read(self, name: str, value: Any) -> Any:
         tree, fields = self._layout[name]
@@ -134,50 +135,38 @@ class Reader:
             raise InputError(f"The observation {NOT_FINITE}.")
         return np.asarray(masks)
 
-    def respond(self, views: View) -> tuple[np.ndarray, np.ndarray, Any]:
-        """For N stacked views: their masks, whether each is finite, and what learners see."""
-        size = len(jax.tree.leaves(views)[0])
-        # Chunks of one size need one compilation, and bound the memory.
-        places = np.resize(np.arange(size), (-(-size // _CHUNK), _CHUNK))
-        parts = [self._respond(jax.tree.map(lambda x, at=at: x[at], views)) for at in places]
-        return jax.tree.map(lambda *chunks: np.concatenate(chunks)[:size], *parts)
+    def respond(self, views: View) -> tuple[np.ndarray, np.ndarray]:
+        """For N stacked views: their masks, and whether each is finite."""
+        return in_chunks(self._respond, views)
 
-    def column(self, name: str, given: Any, size: int, prefix: str = "") -> Any:
-        """`size` observations or states, from a list of them or from arrays with a row for each."""
+    def column(self, name: str, given: Any, size: int) -> Any:
+        """`size` observations or states, from a list of them, a table, or arrays with a row for each."""
         (tree, fields), rows = self._layout[name], as_rows(given)
 
         def leaf(field: Field) -> np.ndarray:
-            field = field._replace(path=(prefix + name, *field.path[1:]))
-            found = field.find(given) if rows is None else [field.find(row) for row in rows]
+            # Rows of a single array are read at once, which is much faster.
+            whole = rows is None or len(field.path) == 1
+            found = field.find(rows or given) if whole else [field.find(row) for row in rows or ()]
             return read_column(field.name, found, (size, *field.shape), field.dtype)
 
         return jax.tree.unflatten(tree, map(leaf, fields))
 
-    def read_rows(self, size: int, columns: Any, prefix: str = "", terminated: Any = False) -> Rows:
-        """Read `size` rows of the columns `obs`, `state`, `info` and `mask`, each after `prefix`."""
-        obs, state, info, mask = (columns.get(prefix + name) for name in ("obs", "state", "info", "mask"))
-
-        views = View(self.column("obs", obs, size, prefix), self.column("state", state, size, prefix))
+    def read_rows(
+        self, size: int, obs: Any, state: Any = None, info: Any = None, mask: Any = None, unused: Any = False
+    ) -> Observation:
+        """`size` rows of each argument. An observation that is `unused: bool[size]` need not be finite."""
+        views = View(self.column("obs", obs, size), self.column("state", state, size))
         infos = [None] * size if info is None or "info" not in self.reads else as_rows(info)
         if infos is None or len(infos) != size:
-            raise InputError(f"`{prefix}info` must be a list of {size} dicts, one per row.")
+            raise InputError(f"`info` must be a list of {size} dicts, one per row.")
         infos = [self._read_info(row) for row in infos]
         present = np.array([row is not None for row in infos])
-        if prefix and "info" in self.reads and not present.all():
-            raise InputError(f"A rule reads `info`, and row {np.argmin(present)} has no `{prefix}info`.")
         masks, finite = np.empty((size, len(self.rules) + 1, self.num_actions), bool), np.empty(size, bool)
         for where in (present, ~present):
             if where.any():
                 group = jax.tree.map(lambda x, where=where: x[where], views)
                 group = group._replace(info=stack([infos[i] for i in np.flatnonzero(where)]))
-                masks[where], finite[where], _ = self.respond(group)
-        if not (finite := finite | terminated).all():
-            raise InputError(f"`{prefix}obs` in row {np.argmin(finite)} {NOT_FINITE}.")
-        if mask is not None:
-            masks[:, -1] &= read_column(prefix + "mask", mask, (size, self.num_actions), bool)
-        whole = np.flatnonzero(present | ("info" not in self.reads))
-        examples = {
-            int(row): jax.tree.map(lambda x, row=row: x[row].copy(), views)._replace(info=infos[row])
-            for row in whole[:: len(whole) // _EXAMPLES + 1]
-        }
-        return Rows(Observation(views.obs, masks), examples)
+                masks[where], finite[where] = self.respond(group)
+        if not (finite := finite | unused).all():
+            raise InputError(f"The observation in row {np.argmin(finite)} {NOT_FINITE}.")
+        return Observation(views.obs, masks).under(self.read_mask(as_rows(mask) or mask, size))

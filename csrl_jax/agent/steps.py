@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from csrl_jax.base import caches, contexts, resources, trees
-from csrl_jax.base.control import take
+from csrl_jax.base.control import like, take
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.masks import with_fallback
 from csrl_jax.learners import native
@@ -83,6 +83,11 @@ class LearningState(NamedTuple):
         """The stacked states that actions come from."""
         return self.learners.states if self.copies is None else self.copies
 
+    def deployed(self) -> "LearningState":
+        """With the learners as they are now frozen for a new deployment."""
+        copies = None if self.copies is None else jax.tree.map(jnp.copy, self.learners.states)
+        return self._replace(copies=copies)
+
 
 def program(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`jax.jit`, which keeps what it compiles. Only the first call of each kind pays for that."""
@@ -139,6 +144,16 @@ class Steps:
     def is_update_time(self, settings: Settings, *, steps: int, length: int) -> bool:
         algorithm = Algorithm(settings, self._restrictions, self._shapes)
         return algorithm.is_update_time(steps=steps, length=length)
+
+    def seeded(self, settings: Settings, bandit: Bandit, estimates: Any) -> Bandit:
+        """The first bandit of a warm start, whose first offer follows the screening's `estimates`."""
+        algorithm: Any = self.loop(settings).algorithm
+        after = bandit._replace(selector=estimates, recent=estimates.recent())
+        offer = algorithm.offer(after)
+        shares = offer.probabilities[:-1]  # no arm is led by a rule after a warm start
+        deployment = bandit.deployment and bandit.deployment._replace(shares=shares)
+        after = after._replace(selector=estimates._replace(offer=offer), deployment=deployment)
+        return like(algorithm.draw(after, bandit.episodes), bandit)
 
     def _blank(self) -> tuple[World, Choice]:
         obs = jax.tree.map(jnp.zeros_like, self._obs)
@@ -221,8 +236,8 @@ class Steps:
         state = State(stepping.steps, status, stepping.world, bandit, learners, stepping.store, copies)
         return self._blank()[0], loop.diagnose(state), *Driver(loop).conclude(state, actor[0])
 
-    def _remember(self, settings: Settings, store: Any, logged: Logged, count: Array) -> tuple[Any, Array]:
-        """Share the first `count` logged transitions. Also says which learners are ready, `bool[K]`."""
+    def _remember(self, settings: Settings, store: Any, logged: Logged, count: Array) -> Any:
+        """Share the first `count` logged transitions."""
         loop, (blank, choice) = self.loop(settings), self._blank()
 
         def add(i: Array, store: Any) -> Any:
@@ -232,5 +247,4 @@ class Steps:
             taken, masks = choice._replace(action=action), result.observation.allowed()
             return loop.absorb(jnp.int32(0), world, store, taken, result.outcome(), masks, jnp.bool(True))[1]
 
-        store = lax.fori_loop(0, count, add, store)
-        return store, loop.algorithm.memory.ready(store)
+        return lax.fori_loop(0, count, add, store)

@@ -13,7 +13,7 @@ from csrl_jax.base.columns import Columns
 from csrl_jax.base.errors import InputError, check_choice, check_count
 from csrl_jax.base.names import key, listed
 from csrl_jax.logs import actions as labelling
-from csrl_jax.logs import cells, chances, episodes, grids, observations, outcomes, times
+from csrl_jax.logs import cells, chances, episodes, grids, journal, observations, outcomes, times
 from csrl_jax.logs.leaks import Decisions
 from csrl_jax.logs.raw import Request
 from csrl_jax.logs.sources import open_source
@@ -161,7 +161,7 @@ def read_log(
     The next observation is in the columns `next_<name>` if the log has them, and else in the next row.
 
     Args:
-        source: a file of text, Parquet, Excel, Stata, SPSS, SAS or R; an agent's journal; a pandas data
+        source: a file of text, Parquet, Excel, Stata, SPSS, SAS or R; a cohort's journal; a pandas data
             frame; or a Minari dataset or its directory.
         actions: every action's label, in the order of the masks; or their count, if the log numbers
             them from 0. By default they are those in the log, sorted.
@@ -202,6 +202,17 @@ def read_log(
     names = {
         role: str(name) for role, name in roles.items() if name is not None or role in ("action", "reward")
     }
+    if journal.is_journal(source):  # first, since opening a live journal in any other way cancels its locks
+        others = {role: name for role, name in roles.items() if name != role}
+        others |= {
+            "drop_missing": drop_missing or None,
+            "na_values": na_values,
+            "table": table,
+            "dates": dates,
+        }
+        others |= {"separator": separator, "decimal": decimal, "encoding": encoding}
+        unwanted = _optional_names("leave_out", leave_out)
+        return Log(**journal.read(source, given, asked, unwanted, states, probability, others))
     opened = open_source(source, Request(names, table, separator, decimal, encoding))
     columns = Table(opened, decimal, _optional_names("na_values", na_values))
 

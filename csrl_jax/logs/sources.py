@@ -17,8 +17,8 @@ import pandas as pd
 from csrl_jax.base import resources
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.inputs import as_path
-from csrl_jax.logs import datasets, grids, journal, packages
-from csrl_jax.logs.raw import BYTES_PER_BYTE, Request, Source, check_room, from_one
+from csrl_jax.logs import datasets, grids, packages
+from csrl_jax.logs.raw import BYTES_PER_BYTE, Request, Source, check_room
 
 _PACKED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -49,9 +49,6 @@ def open_source(source: Any, request: Request) -> Source:
 
 
 def _file(path: Path, request: Request) -> Source:
-    if journal.is_journal(path):
-        check_room(path, path.stat().st_size)
-        return Source(from_one(journal.read(path)), numbered=True)
     if (suffix := path.suffix.lower()) in packages.READERS:
         return packages.statistics(path, request)
     if suffix in _WORKBOOKS:

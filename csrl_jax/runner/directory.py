@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from csrl_jax.results.result import FILE_NAME, load
 from csrl_jax.rules.check import Samples
 from csrl_jax.rules.sets import Restrictions
 
-FORMAT_VERSION = 2
+FORMAT_VERSION, _DESCRIPTION_VERSION = 2, 3
 _PROBES = 256
 _KIND, _COPIES, _VOUCHER = "run description", ("run.npz", "run-copy.npz"), "same-sweep"
 _ADVICE = "Nothing was changed. Choose another directory, or restore the settings to go on with this run."
@@ -50,7 +50,7 @@ class RunDirectory:
         found, causes = [], []
         for path in filter(Path.exists, (self.path / name for name in _COPIES)):
             try:
-                found.append(files.load_arrays(path, _KIND, FORMAT_VERSION))
+                found.append(files.load_arrays(path, _KIND, _DESCRIPTION_VERSION))
             except files.DamagedFile as error:
                 causes.append(str(error))
         if found:
@@ -72,24 +72,22 @@ class RunDirectory:
 
     def claim(self, identity: Any, problem: Problem, restrictions: Restrictions, samples: Samples) -> None:
         """Record what this sweep is, or check that the directory already holds the same one."""
-
-        def refuse(what: str, differences: Iterable[str]) -> None:
-            if found := list(differences):
-                raise InputError(f"{self.path} holds a run {what}: {'; '.join(found[:3])}. {_ADVICE}")
-
-        functions = fingerprint.Functions(problem, restrictions, problem.num_actions)
+        refuse = fingerprint.refusal(f"{self.path} holds a run", _ADVICE)
+        own = fingerprint.Fingerprint(identity, problem, restrictions, problem.num_actions, problem.spec[0])
         places = np.linspace(0, len(samples.owner) - 1, _PROBES).astype(int)
         probes = jax.tree.map(lambda x: x[places], (samples.after, samples.reward))
         arrays, stored, whole = self._description()
         if stored is not None:
             if not arrays:  # a result's configuration holds more than the identity
                 stored = {key: stored[key] for key in identity if key in stored}
-            refuse("with other settings", migrations.differences(stored, identity))
+            own.check_settings(stored, refuse)
         if arrays := migrations.fingerprint(arrays):
             probes = trees.from_arrays(arrays, {"probes": probes}, self.path)["probes"]
-            refuse("whose functions behaved differently", functions.differences(probes[0], probes[1], arrays))
+            own.check_functions(arrays, probes, refuse)
+            if fingerprint.HAS_HARD not in arrays:
+                arrays, whole = arrays | own.trials(probes), False
         else:
-            arrays = trees.to_arrays({"probes": probes}) | functions.answers(*probes)
+            arrays = own.take(probes)
             if (self.path / "checkpoints").exists():
                 message = (
                     "is lost, so a change to the code of the environment or the rules would go unnoticed"
@@ -101,7 +99,7 @@ class RunDirectory:
             arrays, whole = arrays | fingerprint.environment_answers(samples), False
         if not whole:
             for name in _COPIES:
-                files.save_arrays(self.path / name, _KIND, FORMAT_VERSION, arrays, identity)
+                files.save_arrays(self.path / name, _KIND, _DESCRIPTION_VERSION, arrays, identity)
             (self.path / _VOUCHER).unlink(missing_ok=True)
 
     def _checkpoint(self, run: Run) -> Path:

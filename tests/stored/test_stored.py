@@ -1,4 +1,4 @@
-"""Files that the first release wrote open and go on, with the numbers that it gave itself."""
+"""Files that earlier releases wrote open and go on, with the numbers that those gave themselves."""
 
 import json
 import re
@@ -14,18 +14,26 @@ from tests.stored import cases
 
 pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
-ARCHIVE = HERE / "release-0.1.zip"
-SWEEPS, AGENTS = ([x.name for x in zipfile.Path(ARCHIVE, kind).iterdir()] for kind in ("sweeps/", "agents/"))
+ARCHIVES = sorted(HERE.glob("release-*.zip"))
+FOLDERS = {
+    (kind.name, case.name): case
+    for archive in ARCHIVES
+    for kind in zipfile.Path(archive).iterdir()
+    for case in kind.iterdir()
+}
+SWEEPS, AGENTS = ([name for each, name in FOLDERS if each == kind] for kind in ("sweeps", "agents"))
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    shutil.unpack_archive(ARCHIVE, folder := tmp_path_factory.mktemp("stored"))
+    folder = tmp_path_factory.mktemp("stored")
+    for archive in ARCHIVES:
+        shutil.unpack_archive(archive, folder)
     return folder
 
 
 def expected(kind, name):
-    return json.loads(zipfile.Path(ARCHIVE, f"{kind}/{name}/expected.json").read_text())
+    return json.loads((FOLDERS[kind, name] / "expected.json").read_text())
 
 
 def assert_numbers(result, wanted, tolerance=0.0):
@@ -42,7 +50,7 @@ def assert_numbers(result, wanted, tolerance=0.0):
 def test_results_open(name, root):
     result = csrl.load(root / "sweeps" / name / "sweep")
     assert_numbers(result, expected("sweeps", name)["stored"])
-    assert result.config["episodes"]["csrl"] == cases.STORED
+    assert set(result.config["episodes"].values()) == {cases.STORED}
     assert len(result.to_frame()) == result.data["episode_return"].size
 
 
@@ -66,6 +74,10 @@ def test_a_sweep_goes_on_from_its_checkpoints(name, root, tmp_path):
 @pytest.mark.parametrize("name", AGENTS)
 def test_an_agent_goes_on_where_it_was_saved(name, root):
     agent, wanted = cases.agent(name), expected("agents", name)
+    if name == "default":
+        with pytest.raises(csrl.InputError, match='add method="csrl"'):
+            agent.load(root / "agents" / name / "agent.npz")
+        agent = cases.agent(name, method="csrl")
     agent.load(root / "agents" / name / "agent.npz")
     assert agent.awaits_outcome == (cases.AGENTS[name][3] % 2 == 1)
     assert_numbers(agent.result(), wanted["stored"])
@@ -73,6 +85,53 @@ def test_an_agent_goes_on_where_it_was_saved(name, root):
     cases.converse(name, agent, history, 2 * cases.HORIZON * cases.EXTENDED)
     assert history == wanted["extended_actions"]
     assert_numbers(agent.result(), wanted["extended"], 1e-3)
+
+
+def assert_episodes(result, wanted, waves):
+    """The release listed episodes as they finished, and each wave's first finishes a wave late."""
+    finished = [
+        n for wave in range(waves) for n in (*range(4 * wave + 1, 4 * wave + 4), 4 * wave - 4) if n >= 0
+    ]
+    rows = np.argsort(finished)[: 4 * (waves - 1)]
+    for name in ("episode_return", "length", "chosen", "probability"):
+        np.testing.assert_allclose(result.data[name][0, 0], np.array(wanted[name])[0, 0, rows], rtol=1e-3)
+
+
+@pytest.mark.parametrize(("name", "checkpoint"), [("cold", True), ("cold", False), ("warm", True)])
+def test_a_cohort_goes_on_from_its_journal(name, checkpoint, root, tmp_path):
+    path, wanted = (
+        shutil.copytree(root / "cohorts" / name, tmp_path / name) / "journal.db",
+        expected("cohorts", name),
+    )
+    if not checkpoint:
+        Path(f"{path}.npz").unlink()
+    before = csrl.read_log(path)
+    assert (before.episodes, len(before), before.actions) == (12, 23, tuple(cases.LABELS))
+    taken = np.reshape(wanted["stored_actions"], (3, 2, 4)).swapaxes(1, 2).ravel()
+    assert before.action.tolist() == np.delete(taken, 17).tolist()
+
+    with cases.cohort(name, path) as cohort:
+        assert not any(
+            file.stat().st_mode & 0o077 for file in path.parent.glob("journal.db*") if file.suffix != ".lock"
+        )
+        assert list(map(list, cohort.open_episodes.items())) == wanted["open"]
+        assert_episodes(cohort.result(), wanted["stored"], 3)
+        for field in ("obs", "next_obs", "action", "reward", "terminated", "censored", "probability"):
+            np.testing.assert_array_equal(getattr(csrl.read_log(path), field), getattr(before, field))
+        actions = cases.serve(cohort, [3])
+        assert cohort.episodes == 15 and csrl.read_log(path).episodes == 16
+        if name == "cold":  # a warm cohort leans to the screened policies, which today are fitted otherwise
+            assert actions == wanted["extended_actions"]
+            assert_episodes(cohort.result(), wanted["extended"], 4)
+
+
+def test_an_old_journal_serves_nothing_under_a_hard_mask_that_may_be_looser(root, tmp_path):
+    path = shutil.copytree(root / "cohorts" / "cold", tmp_path / "cold") / "journal.db"
+    with cases.cohort("cold", path, hard=None) as cohort, pytest.raises(csrl.InputError, match="restore it"):
+        cohort.act(cases.POINTS[1], episode="new")
+    cases.cohort("cold", path).close()
+    with pytest.raises(csrl.InputError, match="it had a hard mask"):
+        cases.cohort("cold", path, hard=None)
 
 
 @pytest.mark.parametrize("kind", ["sweeps", "agents"])
@@ -94,7 +153,7 @@ def contents(path):
 
 def test_no_file_holds_a_path_of_a_machine(root):
     paths = [path for path in root.rglob("*") if path.is_file()]
-    assert {path.suffix for path in paths} == {".json", ".nc", ".npz"}
+    assert {path.suffix for path in paths} == {".db", ".json", ".nc", ".npz"}
     pattern = re.compile(rb"\w\.py\b|site-packages|/(?:home|tmp|usr|work|root|Users)/")
     for path in [*paths, HERE.parent / "csrl_jax" / "policy" / "policy-format-1.npz"]:
         assert not [found for blob in contents(path) for found in pattern.findall(blob)], path

@@ -52,7 +52,8 @@ def write_cohort(name, folder):
         expected["open"] = list(cohort.open_episodes.items())
     (folder / "journal.db.lock").unlink(missing_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        with cases.cohort(name, shutil.copytree(folder, Path(scratch, "copy")) / "journal.db") as cohort:
+        copy = shutil.copytree(folder, Path(scratch, "copy"))
+        with cases.cohort(name, copy / "journal.db") as cohort:
             actions = cases.serve(cohort, [3])
             return expected | {"extended_actions": actions, "extended": cases.numbers(cohort.result())}
 

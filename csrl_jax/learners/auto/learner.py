@@ -58,8 +58,8 @@ class AutoDQN(Learner):
 
     Attributes:
         gamma: the discount.
-        anchor: set by `Agent.from_log`. From an observation to each restriction's safe action, `int[K]`.
-        logged: set by `Agent.from_log`. The first this many transitions keep a share of every batch.
+        anchor: set by a warm start. From an observation to each restriction's safe action, `int[K]`.
+        logged: set by a warm start. The first this many transitions keep a share of every batch.
     """
 
     gamma: float = 0.99

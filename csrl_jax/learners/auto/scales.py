@@ -8,6 +8,8 @@ from jax import Array
 _RANGES = 8.0
 """No feature's scale is below its range over this, so that a rare flag does not become a huge input."""
 _LARGEST_INPUT, _LEAST_SPREAD = 10.0, 0.05
+ABSENT = -(2.0**127)
+"""Stands for a missing value, which counts as its feature's mean."""
 
 
 class Standardiser(NamedTuple):
@@ -17,6 +19,7 @@ class Standardiser(NamedTuple):
     inverse: Array
 
     def __call__(self, x: Array) -> Array:
+        x = jnp.where(x == ABSENT, self.mean, x)
         return jnp.clip((x - self.mean) * self.inverse, -_LARGEST_INPUT, _LARGEST_INPUT)
 
 
@@ -36,10 +39,12 @@ class Moments(NamedTuple):
 
     def add(self, x: Array) -> "Moments":
         """Welford's update. From 2**24 steps the count stops, and the oldest steps slowly fade."""
-        count, deviation = self.steps + 1, x - self.mean
-        mean = self.mean + deviation / count
-        variance = self.variance + (deviation * (x - mean) - self.variance) / count
-        return Moments(count, mean, variance, jnp.minimum(self.low, x), jnp.maximum(self.high, x))
+        low, high = (jnp.where(x == ABSENT, bound, x) for bound in (self.low, self.high))
+        before = jnp.where((self.low > self.high) & (x != ABSENT), x, self.mean)  # a feature's first value
+        count, x = self.steps + 1, jnp.where(x == ABSENT, before, x)
+        mean = before + (x - before) / count
+        variance = self.variance + ((x - before) * (x - mean) - self.variance) / count
+        return Moments(count, mean, variance, jnp.minimum(self.low, low), jnp.maximum(self.high, high))
 
     def standardiser(self) -> Standardiser:
         span = self.high - self.low

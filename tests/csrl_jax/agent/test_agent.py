@@ -1,12 +1,10 @@
 """The step-by-step agent, against `sweep` and against problems whose answer is known."""
 
-import warnings
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 from gymnasium import spaces
 from gymnax.environments import environment
@@ -14,7 +12,6 @@ from gymnax.environments.spaces import Discrete
 
 import csrl_jax as csrl
 from csrl_jax import InputError, SweepWarning
-from csrl_jax.agent.logs import read_log
 from csrl_jax.learners.ucrl.tabular import UCRL
 
 CELLS, LIMIT, EPISODES = 6, 12, 40
@@ -176,6 +173,10 @@ def test_saving_and_loading_at_any_point_changes_no_number(agent, trained, tmp_p
         ({"seed": 8}, r"seeds is \[7\] there and \[8\] here"),
         ({"rules": corridor_rules(timid=lambda obs: jnp.arange(3) < 2)}, "rule 'timid' allows other actions"),
         (
+            {"rules": corridor_rules(onward=lambda obs: (jnp.arange(3) > 0) | (obs[0] > 40))},
+            "rule 'onward' allows other actions in .* made-up states",
+        ),
+        (
             {"scale_observation": (0, 9), "shape_reward": None},
             "`scale_observation` gives.*`shape_reward` gives",
         ),
@@ -206,9 +207,9 @@ def test_a_truncated_file_is_refused_and_a_failed_save_keeps_the_old_one(
     with pytest.raises((OSError, InputError), match="No space"):
         agent.save(path)
     assert path.read_bytes() == whole
+    assert not trained[0].stat().st_mode & 0o077
 
 
-LOG = {"obs": [[0], [1]], "action": [2, 2], "reward": [0, 1], "next_obs": [[1], [2]], "terminated": [0, 1]}
 NONE, ALL = [False] * 3, [True] * 3
 
 
@@ -236,20 +237,6 @@ NONE, ALL = [False] * 3, [True] * 3
         (0, lambda a: a.act([0], mask=[1, 1]), "`mask` has shape"),
         (1, lambda a: a.observe([0], 0, truncated=True), "Pass it as `mask`"),
         (2, lambda a: a.truncate(), "Pass it as `mask`"),
-        (2, lambda a: a.learn_from(LOG), "only between episodes"),
-        (
-            0,
-            lambda a: a.learn_from(LOG | {"action": [2, 3]}),
-            "`action` in row 1 is 3; it must be from 0 to 2",
-        ),
-        (0, lambda a: a.learn_from(LOG | {"action": [0.5, 1]}), "`action` holds 0.5"),
-        (0, lambda a: a.learn_from(LOG | {"reward": [0, np.inf]}), "`reward` in row 1 is inf"),
-        (0, lambda a: a.learn_from(LOG | {"next_obs": [[np.nan], [2]]}), "`next_obs` in row 0 is not finite"),
-        (0, lambda a: a.learn_from(LOG | {"obs": [[0]]}), r"`obs` has shape \(1, 1\)"),
-        (0, lambda a: a.learn_from(LOG | {"rewards": [0, 0]}), "Did you mean 'reward'"),
-        (0, lambda a: a.learn_from(LOG | {"mask": [ALL, ALL]}), "`next_mask`"),
-        (0, lambda a: a.learn_from({"obs": [[0]]}), "lacks the columns"),
-        (0, lambda a: a.learn_from(pd.DataFrame(LOG)[:0]), "no rows"),
         (0, lambda a: a.result(), "no episode has finished"),
         (0, lambda a: a.policy("onwards"), "Did you mean 'onward'"),
     ],
@@ -307,54 +294,6 @@ def test_samples_give_the_order_and_the_findings():
     assert not {("wide", "narrow"), ("narrow", "wide")} & agent._rules.order
 
 
-def test_a_log_shows_a_rule_that_leads_to_a_dead_end():
-    agent = csrl.Agent(
-        np.zeros(1), 3, corridor_rules(timid=lambda obs: (jnp.arange(3) == 2) & (obs[0] == 0)), **SETTINGS
-    )
-
-    def told(first_action):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            agent.learn_from(LOG | {"action": [first_action, 2]})
-        return [str(warning.message) for warning in caught if warning.category is SweepWarning]
-
-    assert "'timid' allows no action in a state that it leads to" in told(2)[0]
-    assert not told(0)
-
-
-def values(agent, restriction, obs):
-    policy = agent.policy(restriction)
-    return np.asarray(policy.learner.values(policy.learner_state, policy.scale_observation(obs), 3))
-
-
-def test_a_log_teaches_each_learner_only_what_it_allows():
-    """From room 0 every action leads to room 1, where the actions 5, 6 and 7 pay 1, 2 and 9."""
-    rules = csrl.restrictions(modest=lambda obs: (obs == 0) | (jnp.arange(3) == 0))
-    learner = csrl.DoubleDQN(hidden=(), learning_rate=0.03, gamma=0.5, warmup=4, target_period=20)
-    agent = csrl.Agent(spaces.Discrete(2), spaces.Discrete(3, start=5), rules, learner=learner)
-    every, safe = np.ones(3, bool), np.array([True, True, False])
-    rows = [(0, action, 0.0, 1, False, every, safe) for action in (5, 6, 7)]
-    rows += [(1, action, pay, 1, True, safe, safe) for action, pay in [(5, 1.0), (6, 2.0), (7, 9.0)]]
-    columns = ["obs", "action", "reward", "next_obs", "terminated", "mask", "next_mask"]
-    with pytest.warns(SweepWarning, match="100 logged actions break the hard mask"):
-        counts = agent.learn_from(pd.DataFrame(rows * 100, columns=columns), updates=1500)
-    assert counts == {"U": 500, "modest": 400}
-    np.testing.assert_allclose(values(agent, "U", 1)[:2], [1, 2], atol=0.05)
-    np.testing.assert_allclose(values(agent, "U", 0), 1.0, atol=0.05)
-    np.testing.assert_allclose(values(agent, "modest", 0), 0.5, atol=0.05)
-    assert values(agent, "modest", 1)[1] < 1.5 and values(agent, "U", 1)[2] < 2
-    assert agent.policy("U")(1, mask=safe) == 6 and agent.episodes == 0
-    with pytest.raises(InputError, match="outside its space"):
-        agent.act(2)
-
-
-def test_no_n_step_return_spans_a_gap_in_a_log(agent):
-    log = {"obs": np.c_[[0, 1, 5, 6, 0]], "next_obs": np.c_[[1, 2, 6, 0, 1]], "terminated": [0, 0, 0, 1, 0]}
-    rows = read_log(agent._reader, log | {"action": [0] * 5, "reward": [0] * 5}, 0).rows
-    assert rows.result.signals[:, 2].tolist() == [0, 1, 0, 1, 1]
-    assert rows.step.tolist() == [0, 1, 0, 1, 0]
-
-
 @pytest.mark.slow
 def test_nested_spaces_and_rules_over_state_and_info(tmp_path):
     space = spaces.Dict(
@@ -377,20 +316,18 @@ def test_nested_spaces_and_rules_over_state_and_info(tmp_path):
             space, spaces.Discrete(3, start=-1), rules, learner=learner, example_state=Walk(0, 0)
         )
 
-    agent, random, log = build(), np.random.default_rng(0), []
+    agent, random = build(), np.random.default_rng(0)
     for _ in range(9):
         obs, info, banned = space.sample(), {}, 2
         for time in range(6):
             action = agent.act(obs, info, state=Walk(0, time))
             own = {"U": banned, "signed": obs["parts"][1] + 1, "timed": time % 3}[agent.restriction]
             assert action + 1 in {0, 1, 2} - {banned, own}
-            row = {"obs": obs, "info": info, "state": Walk(0, time), "action": action, "reward": 1.0}
             obs, banned = space.sample(), random.integers(3)
             info = {"legal": (np.arange(3) != banned).astype(np.int8), "note": "text", time: object()}
             with pytest.raises(InputError, match="reads `info`"):
                 agent.observe(obs, 1.0, state=Walk(0, time + 1))
             agent.observe(obs, 1.0, False, time == 5, info, state=Walk(0, time + 1))
-            log.append(row | {"next_obs": obs, "next_info": info, "next_state": Walk(0, time + 1)})
     assert np.isfinite(agent.result().data["loss"][0, 0, -1]).all()
 
     agent.save(tmp_path / "agent.npz")
@@ -400,11 +337,6 @@ def test_nested_spaces_and_rules_over_state_and_info(tmp_path):
     policy = csrl.load_policy(tmp_path / "policy.npz")
     assert policy(obs, state=Walk(0, 1), info={"legal": [0, 1, 1]}) == 1
     assert policy(obs, state=Walk(0, 1)) == -1
-
-    counts = again.learn_from(pd.DataFrame(log).assign(terminated=False))
-    assert counts["U"] == len(log)
-    assert counts["signed"] == sum(row["action"] != row["obs"]["parts"][1] for row in log)
-    assert counts["timed"] == sum(row["action"] + 1 != row["state"].time % 3 for row in log)
 
 
 @pytest.mark.parametrize(

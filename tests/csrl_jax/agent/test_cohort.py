@@ -93,7 +93,7 @@ def test_a_restart_goes_on_with_or_without_its_checkpoint(served, tmp_path, chec
         assert agent.act([0, 0.5], episode="open") == served[-1] == 1
         name, step, reward = served[1][0]
         agent.observe(None, reward, episode=name, step=step)
-        agent.observe([1, 0.5], 0.0, truncated=True, episode="open")
+        agent.observe([1, 0.5], 0.0, truncated=True, episode="open", mask=[1, 1, 0])
         assert agent.episodes == 1521
         with pytest.raises(csrl.InputError, match="Another cohort is using"):
             cohort(path)
@@ -115,7 +115,7 @@ def test_another_cohorts_journal_and_other_files_are_refused(served, tmp_path):
 def test_a_mistake_is_named_and_changes_nothing():
     agent = cohort()
     term(agent, ["done"])
-    agent.act([0, 0], episode="a")
+    first = agent.act([0, 0], episode="a")
     mistakes = {
         "'c': The observation is not finite": lambda: agent.act([[0, 0], [np.nan, 0]], episode=["b", "c"]),
         "allows no action": lambda: agent.act([0, 0], episode="b", mask=[0, 0, 0]),
@@ -124,6 +124,10 @@ def test_a_mistake_is_named_and_changes_nothing():
         "has shape": lambda: agent.act([0, 0], episode=["b", "c", "d"]),
         "pass step=1": lambda: agent.act([1, 0], episode="a"),
         "next step cannot be 3": lambda: agent.act([1, 0], episode="a", step=3),
+        "this mask forbids": lambda: agent.act([0, 0], episode="a", mask=np.arange(3) != first),
+        "not a character": lambda: agent.act([0, 0], episode="\ud800"),
+        "whole return is not known": lambda: agent.end(["done", "a"], terminated=True),
+        "no episode 'c'": lambda: agent.end(["a", "c"]),
         "has ended": lambda: agent.act([1, 0], episode="done"),
         "no episode 'b'": lambda: agent.observe(None, [0, 0], episode=["a", "b"]),
         "reward is not finite": lambda: agent.observe(None, np.inf, episode="a"),

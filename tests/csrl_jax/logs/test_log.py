@@ -1,7 +1,5 @@
-import contextlib
 import io
 import pickle
-import sqlite3
 
 import numpy as np
 import pandas as pd
@@ -148,22 +146,6 @@ def test_numbered_states_and_next_columns(read):
         read(text, 2, states=5)
     with pytest.raises(csrl.InputError, match="'frail' has none"):
         csrl.read_log(frame().assign(next_age=1), ACTIONS)
-
-
-@pytest.mark.parametrize("stored", [["None", "low dose", "high"], [0, 1, 2]])
-def test_a_journal(tmp_path, stored):
-    rows = frame().assign(action=lambda x: x.action.map(dict(zip(ACTIONS, stored, strict=True))))
-    rows = rows.assign(terminated=[0, 1, 0, 0, 0], rule=["U", "U", "a", "a", "a"], deployment=0)
-    with contextlib.closing(sqlite3.connect(path := tmp_path / "a #journal.db")) as database:
-        rows.to_sql("decisions", database, index=False)
-        database.execute("CREATE VIEW log AS SELECT * FROM decisions")
-        for version, message in ((0, "not an agent's journal"), (2, "format 2")):
-            database.execute(f"PRAGMA user_version = {version}")
-            with pytest.raises(csrl.InputError, match=message):
-                csrl.read_log(path, ACTIONS)
-        database.execute("PRAGMA user_version = 1")
-    check(log := csrl.read_log(path, ACTIONS))
-    assert log.logger.tolist() == [0, 0, 1, 1, 1]
 
 
 @pytest.mark.slow

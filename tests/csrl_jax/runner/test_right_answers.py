@@ -96,8 +96,6 @@ def test_a_nan_at_which_the_task_ends_stops_nothing(tmp_path):
     assert np.isfinite(csrl.sweep(env, learner=LINEAR_DQN, episodes=20, **QUIET).data["loss"][0, 0, -1]).all()
 
     agent, one, nan = csrl.Agent(np.ones(1), 2, learner=LINEAR_DQN), np.ones(1), np.full(1, np.nan)
-    log = {"obs": [one], "action": [0], "reward": [1.0], "next_obs": [nan], "terminated": [True]}
-    assert agent.learn_from(log) == {"U": 1}
     for _ in range(20):
         agent.act(one)
         with pytest.raises(csrl.InputError, match="not finite"):
@@ -106,20 +104,6 @@ def test_a_nan_at_which_the_task_ends_stops_nothing(tmp_path):
     agent.save(tmp_path / "agent.npz")
     agent.load(tmp_path / "agent.npz")
     assert np.isfinite(agent.result().data["loss"][0, 0, -1]).all()
-
-
-def test_a_log_longer_than_the_replay_is_counted_as_kept():
-    rules = csrl.restrictions(first=lambda obs: jnp.array([True, False]))
-    obs, action = np.arange(100.0)[:, None], (np.arange(100) >= 50).astype(int)
-    log = {
-        "obs": obs,
-        "action": action,
-        "reward": np.ones(100),
-        "next_obs": obs + 1,
-        "terminated": action < 0,
-    }
-    with pytest.warns(csrl.SweepWarning, match="first 36 were lost"):
-        assert csrl.Agent(obs[0], 2, rules, learner=LINEAR_DQN).learn_from(log) == {"U": 64, "first": 14}
 
 
 def test_the_replay_is_the_same_on_both_sides_of_its_counters_limit():
