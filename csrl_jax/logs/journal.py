@@ -147,16 +147,14 @@ def _fields(database: sqlite3.Connection, version: int, chosen: Sequence[int], w
     obs = decisions[5:].T.astype(np.float32)
     next_obs = np.where(answers[2, :, None] > 0, answers[3:].T.astype(np.float32), obs)
     next_obs[goes_on] = obs[1:][goes_on[:-1]]
-    # `U` acts in two ways, alone or led by a rule, and each has its own arm.
-    arm = _numbers(database, "episodes ORDER BY episode", ["arm"])[0]
-    logger = np.unique((decisions[4] * (arm.max() + 1) + arm[episode])[kept], return_inverse=True)[1]
     probability = np.minimum(decisions[3, kept], 1)
     rows = {"obs": obs, "action": action, "reward": answers[0], "next_obs": next_obs, "step": step}
     rows |= {"terminated": terminated, "last": last, "censored": ~(terminated | goes_on | (answers[2] > 0))}
     return {name: column[kept] for name, column in rows.items()} | {
         "episode": np.cumsum(step[kept] == 0, dtype=np.int32) - 1,
         "probability": None if np.isnan(probability).any() else probability,
-        "logger": logger.astype(np.int32),
+        "logger": np.unique(decisions[4, kept], return_inverse=True)[1].astype(np.int32),
+        "drawn": True,
     }
 
 

@@ -37,7 +37,8 @@ class Log:
         step: `int32[N]`, from 0 in each episode.
         episode: `int32[N]`, from 0.
         probability: `float64[N]`, that of the action taken; or None.
-        logger: `int32[N]`, which pair of `rule` and `deployment` acted; 0 if the log has neither.
+        logger: `int32[N]`, which pair of `rule` and `deployment` acted; 0 if the log has neither. If
+            rules were `drawn`, it tells only the deployments apart.
         columns: the names of the observation's entries, with their `categories` and the `optional` ones.
         actions: the actions' labels.
         states: the number of numbered states; or None.
