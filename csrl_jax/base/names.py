@@ -69,7 +69,9 @@ def has_names(value: Any) -> bool:
 
 def places(what: str, given: Sequence[Any], wanted: Sequence[Any]) -> list[int | None]:
     """Where each wanted name is among the given ones, or None. An exact match comes before one by `key`."""
-    texts, exact, loose = set(map(str, wanted)), defaultdict(list), defaultdict(list)
+    texts = set(map(str, wanted))
+    exact: dict[str, list[int]] = defaultdict(list)
+    loose: dict[str, list[int]] = defaultdict(list)
     for place, name in enumerate(given):
         (exact[str(name)] if str(name) in texts else loose[_loosely(name)]).append(place)
     found = [exact[str(name)] or loose[_loosely(name)] for name in wanted]

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from scipy.stats import rankdata
 
 from csrl_jax.learners.auto.learner import Actor
@@ -18,9 +19,9 @@ FEWEST_ROWS = 5
 """At each step, a linear policy leaves out a feature that fewer episodes than this have had."""
 
 
-def _ranks(q: Any) -> np.ndarray:
+def _ranks(q: Any) -> Array:
     """The order of the actions. The value of one that was tried once would show that one reward."""
-    return rankdata(np.asarray(q), "min", axis=-1).astype(np.float32)
+    return jnp.asarray(rankdata(np.asarray(q), "min", axis=-1), np.float32)
 
 
 def _coarse(actor: Actor) -> Actor:
@@ -34,7 +35,7 @@ def _coarse(actor: Actor) -> Actor:
     centre, kernel = np.where(varies, np.round(mean / unit) * unit, 0), np.asarray(first.kernel, float)
     first = first._replace(
         kernel=(kernel * (inverse * unit)[:, None]).astype(np.float32),
-        bias=np.asarray(np.asarray(first.bias) + ((centre - mean) * inverse) @ kernel, np.float32),
+        bias=jnp.asarray(np.asarray(first.bias) + ((centre - mean) * inverse) @ kernel, np.float32),
     )
     inputs: Any = np.asarray([centre, varies / unit], np.float32)
     return actor._replace(inputs=Standardiser(*inputs), weights=actor.weights._replace(torso=(first, *later)))
@@ -45,9 +46,9 @@ def discreet(learner: Any, state: Any) -> Any:
     if isinstance(state, Actor):
         return jax.tree.map(jnp.asarray, _coarse(state))
     if isinstance(learner, UCRL | LinearUCRL):
-        return state._replace(q=jnp.asarray(_ranks(state.q)))
+        return state._replace(q=_ranks(state.q))
     if isinstance(table := getattr(state, "policy", None), Table):
-        return state._replace(policy=jax.tree.map(jnp.asarray, table._replace(q=_ranks(table.q))))
+        return state._replace(policy=table._replace(q=_ranks(table.q)))
     return state
 
 
