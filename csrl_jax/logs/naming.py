@@ -84,6 +84,8 @@ def by_name(
                 allowed[found.index(place)] = flag
             return jnp.stack(allowed)
 
-        return Rule(mask, description=describe(function), layouts=frozenset({(own, labels)}))
+        return Rule(
+            mask, description=describe(function), layouts=frozenset({(own, labels)}), finds_columns=True
+        )
 
     return decorate

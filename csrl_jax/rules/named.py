@@ -158,8 +158,8 @@ def _numbers(obs: Any, columns: Columns, own: list[str], ordered: bool) -> list[
     return [jnp.asarray(cell).reshape(()) for cell in cells]
 
 
-def ask(function: Callable[[Named], Any], obs: Any, own: Columns, labels: tuple[Any, ...]) -> Any:
-    """What `function`, written for the columns `own`, says at an observation."""
+def _locate(obs: Any, own: Columns, labels: tuple[Any, ...]) -> tuple[dict[str, Array], dict[str, Any]]:
+    """For each of a rule's `own` columns, its number in `obs`, and the words that number them there."""
     shown, outer = layouts.around()
     columns, known_labels, ordered = layouts.agreed(outer)
     layouts.check_labels(labels, known_labels)
@@ -175,14 +175,35 @@ def ask(function: Callable[[Named], Any], obs: Any, own: Columns, labels: tuple[
     layouts.check_columns(own, columns)
     spelt = [layouts.find(columns, name) or name for name in own]
     numbers = dict(zip(own, _numbers(obs, columns, spelt, ordered), strict=True))
+    return numbers, {name: columns.categories.get(there) for name, there in zip(own, spelt, strict=True)}
+
+
+def translated(obs: Any, own: Columns, labels: tuple[Any, ...]) -> Array:
+    """`obs` as a flat observation with the columns `own`. A word that they do not have becomes missing."""
+    numbers, words = _locate(obs, own, labels)
+    for name in own:
+        if words[name] and name not in own.categories:
+            raise InputError(f"It takes {name!r} for a column of numbers, and that column holds words.")
+        if words[name] and words[name] != own.categories[name]:
+            found = places(f"The column {name!r}", own.categories[name], words[name])
+            index, numbers[name] = numbers[name], jnp.float32(jnp.nan)
+            for old, new in enumerate(found):
+                numbers[name] = numbers[name] if new is None else jnp.where(index == old, new, numbers[name])
+    flat = jnp.stack(list(numbers.values()))
+    return flat.reshape(()) if len(own) == 1 and flat.dtype.kind in "iu" else flat
+
+
+def ask(function: Callable[[Named], Any], obs: Any, own: Columns, labels: tuple[Any, ...]) -> Any:
+    """What `function`, written for the columns `own`, says at an observation."""
+    numbers, words = _locate(obs, own, labels)
 
     def named(numbers: Mapping[str, Array], tried: Container[str] = ()) -> Named:
         values: dict[str, Any] = {
             name: _Number(name, x) if name in tried else x for name, x in numbers.items()
         }
-        for name, there in zip(own, spelt, strict=True):
-            if words := columns.categories.get(there):
-                values[name] = Words(name, numbers[name], words, own.categories.get(name, ()))
+        for name in own:
+            if words[name]:
+                values[name] = Words(name, numbers[name], words[name], own.categories.get(name, ()))
         return Named({name: values[name] for name in own}, numbers)
 
     def try_out(*tried: str) -> bool:

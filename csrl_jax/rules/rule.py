@@ -18,6 +18,7 @@ from csrl_jax.base.masks import pack
 from csrl_jax.base.names import parts_of
 from csrl_jax.base.user_code import as_returned_array, definition
 from csrl_jax.rules.layouts import Layouts, agreed, around, laid_out
+from csrl_jax.rules.named import translated
 
 
 class View(NamedTuple):
@@ -38,6 +39,7 @@ class Rule:
         reads: the fields of the view that it needs.
         description: what it says in words, from the docstring of the user's function.
         layouts: the `(columns, actions)` that its parts from `by_name` take for granted.
+        finds_columns: `mask` looks its columns up by name. If not, `as_rule` lays the observation out for it.
     """
 
     mask: Callable[[View], Array]
@@ -45,6 +47,7 @@ class Rule:
     reads: frozenset[str] = frozenset({"obs"})
     description: str = ""
     layouts: Layouts = frozenset()
+    finds_columns: bool = False
 
     def __call__(self, obs: Any, state: Any = None, info: Any = None) -> Array:
         return self.mask(View(obs, state, info))
@@ -56,7 +59,7 @@ class Rule:
             with laid_out(view.obs, layouts):
                 return self.mask(view)
 
-        return replace(self, mask=mask) if layouts else self
+        return replace(self, mask=mask, finds_columns=True) if layouts else self
 
     def __and__(self, other: "RuleLike") -> "Rule":
         return all_of(self, other)
@@ -103,10 +106,20 @@ def describe(function: Any) -> str:
     return " ".join(inspect.cleandoc(function.__doc__ or "").split("\n\n")[0].split())
 
 
+def _translating(rule: Rule) -> Rule:
+    """A rule that reads its own columns by position, for any observation that has them."""
+    columns, labels, _ = agreed(rule.layouts)
+
+    def mask(view: View) -> Array:
+        return rule.mask(view._replace(obs=translated(view.obs, columns, labels)))
+
+    return replace(rule, mask=mask, finds_columns=True)
+
+
 def as_rule(rule: RuleLike) -> Rule:
     """Wrap a plain function `obs -> bool[A]`, or take the `rule` of an object that has one."""
     if isinstance(own := getattr(rule, "rule", rule), Rule):
-        return own
+        return own if own.finds_columns or not agreed(own.layouts).columns else _translating(own)
     if not callable(rule):
         raise InputError(f"A rule must be a function from an observation to a mask, not {rule!r}.")
     return Rule(lambda view: _call(rule, view.obs), description=describe(rule))

@@ -15,7 +15,7 @@ from csrl_jax import InputError
 from csrl_jax.base.columns import Columns
 from csrl_jax.base.masks import masked_argmax
 from csrl_jax.policy.greedy import Policy
-from csrl_jax.rules.rule import View
+from csrl_jax.rules.rule import Rule, View
 
 DOSES, NONE = ("none", "low", "high"), -(2**31)
 COLUMNS = Columns(["age", "weight", "sex"], {"sex": ["female", "male"]}, ["sex", "weight"])
@@ -195,3 +195,12 @@ def test_state_and_info_with_names_are_not_read_by_position(tmp_path):
     assert agent.act([0.0], **seen) == 0
     agent.observe([0.0], 0.0, **seen)
     assert [policy([0.0], **seen) for policy in both(agent.policy(), tmp_path)] == [0, 0]
+
+
+def test_a_policy_can_be_a_rule_for_other_columns(policies):
+    def mask(view):
+        return jnp.arange(3) == policies[0].decide(view.obs)[0]
+
+    rules = csrl.restrictions(hard=Rule(mask, layouts=frozenset({(COLUMNS, DOSES)})))
+    other = highest(rules, columns=Columns(["sex", "age", "weight"], {"sex": ["male", "female"]}, ["weight"]))
+    assert [other(row) for row in (["male", 60, 90], ["female", 60, 90], ["male", 90, 60])] == [2, 1, 1]

@@ -13,7 +13,7 @@ import xarray as xr
 import csrl_jax as csrl
 from csrl_jax import InputError
 from csrl_jax.base.columns import Columns
-from csrl_jax.rules.rule import View
+from csrl_jax.rules.rule import Rule, View
 
 T, F, NAN = True, False, np.nan
 DOSES, SITES = ["low", "high"], ["north", "south", "west"]
@@ -191,3 +191,14 @@ def test_anything_with_a_rule_is_a_rule():
     tree = SimpleNamespace(rule=young)
     rules = csrl.restrictions(tree=tree, both=young & tree)
     assert masks(rules, [90, 0])[0] == [[T, F]] and rules.columns == ("age", "site")
+
+
+def test_a_rule_that_reads_by_position_is_shown_its_own_layout():
+    def mask(view):
+        return jnp.array([view.obs[0] < 80, view.obs[1] == 2])
+
+    tree = SimpleNamespace(rule=Rule(mask, layouts=named(lambda obs: {}).layouts))
+    rules = csrl.restrictions(tree=tree)
+    assert masks(rules, [90, 2], [30, 0])[0] == [[F, T], [T, F]]
+    other = rules.bound(Columns(["site", "age"], {"site": ["west", "east", "north"]}))
+    assert masks(other, [0, 90], [1, 30], [2, 30])[0] == [[F, T], [T, F], [T, F]]
