@@ -1,5 +1,7 @@
 """Columns of raw cells as numbers, flags, words and ids. An error names the row and the column."""
 
+import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -20,8 +22,14 @@ _PLAIN = str.maketrans(
     | dict.fromkeys("$€£¥")
 )
 _OTHER = {",": ".", ".": ","}
-_GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:[{0}]\d{{3}})+(?:[{1}]\d*)?"
-_UNCLEAR = r"[+-]?[1-9]\d{{0,2}}[{0}]\d{{3}}"
+_NUMBER = {
+    mark: re.compile(
+        rf"[+-]?(?=[{mark}]?\d)(?:[1-9]\d{{0,2}}(?:[{other} ']\d{{3}})+|\d*)"
+        rf"(?:[{mark}]\d*)?(?:e[+-]?\d+)? ?%?"
+    )
+    for mark, other in _OTHER.items()
+}
+_DIGITS = {mark: str.maketrans({mark: "."} | dict.fromkeys(f"{other} '%")) for mark, other in _OTHER.items()}
 _FEW_NUMBERS = 10
 """A column of words may also hold this many distinct numbers, as the stages 1, 2, 3a and 3b do."""
 
@@ -100,19 +108,16 @@ def labelled(column: pd.Series, labels: Mapping[Any, str]) -> pd.Series:
 
 
 def decimal_mark(columns: Iterable[pd.Series]) -> str | None:
-    """The mark that most of the cells have which can be read in only one way; or None."""
+    """The mark under which more cells are numbers, of those that can be read in only one way; or None."""
     votes = dict.fromkeys(",.", 0)
     for column in columns:
         if column.dtype.kind not in "biufmM":
-            found = _factorize(column)[1]
-            text = _text(found[[isinstance(cell, str) for cell in found]]).str.lower()
-            for mark, other in _OTHER.items():
-                fraction = text.str.fullmatch(rf"[+-]?[\d '{other}]*[{mark}]\d+(?:e[+-]?\d+)?%?")
-                fraction &= ~text.str.contains(other, regex=False) & ~text.str.fullmatch(
-                    _UNCLEAR.format(mark)
-                )
-                grouped = text.str.fullmatch(_GROUPED.format(other, mark))
-                votes[mark] += int((fraction | (grouped & ~text.str.fullmatch(_UNCLEAR.format(other)))).sum())
+            marked = (
+                x for x in _factorize(column)[1].tolist() if isinstance(x, str) and ("," in x or "." in x)
+            )
+            text = list(itertools.islice(marked, 10_000))
+            comma, point = (~np.isnan(as_numbers(text, mark)) for mark in ",.")
+            votes = {",": votes[","] + (comma & ~point).sum(), ".": votes["."] + (point & ~comma).sum()}
     return max(votes, key=votes.__getitem__) if any(votes.values()) else None
 
 
@@ -122,29 +127,32 @@ def refuse_unclear(column: pd.Series, mark: str) -> None:
         codes, found = _factorize(column)
         refuse(
             column,
-            _text(found).str.fullmatch(_UNCLEAR.format(mark)).to_numpy(bool)[codes],
+            _text(found).str.fullmatch(rf"[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}").to_numpy(bool)[codes],
             f"its {mark!r} may mark decimals or thousands, so give `decimal` as ',' or '.'",
         )
 
 
-def as_numbers(text: pd.Series, mark: str) -> np.ndarray:
+def _number(text: str, mark: str) -> float:
+    text = (text if text.isascii() and "$" not in text else text.translate(_PLAIN)).strip().lower()
+    if text.endswith(("-", ")")):  # as accountants write a loss
+        text = re.sub(r"^\((.*)\)$|^(.*)-$", r"-\1\2", text)
+    if not _NUMBER[mark].fullmatch(text):
+        return np.nan
+    return float(text.translate(_DIGITS[mark])) / (100 if text.endswith("%") else 1)
+
+
+def as_numbers(text: Iterable[str], mark: str) -> np.ndarray:
     """`float64[N]`, with NaN for text that is no number under this decimal mark."""
-    other = _OTHER[mark]
-    text = text.str.translate(_PLAIN).str.strip().str.replace(r"^\((.*\d)\)$|^(\d.*)-$", r"-\1\2", regex=True)
-    text = text.str.replace(r"(\d)[ '](\d{3})", r"\1\2", regex=True)
-    text = text.mask(
-        text.str.fullmatch(_GROUPED.format(other, mark)), text.str.replace(other, "", regex=False)
-    )
-    plain = text.mask(text.str.contains(other, regex=False), "").str.replace(",", ".", regex=False)
-    values = pd.to_numeric(plain.str.rstrip("% "), errors="coerce").to_numpy(float, na_value=np.nan)
-    return np.where(text.str.endswith("%"), values / 100, values)
+    return np.array([_number(cell, mark) for cell in np.asarray(text, object)], float)
 
 
 def _parse(column: pd.Series, decimal: str | None) -> tuple[np.ndarray, pd.Series, np.ndarray, np.ndarray]:
     """Each cell's index among the distinct ones; and their text, their numbers, and which are words."""
     codes, found = _factorize(column)
     text = _text(found).str.lower()
-    values = np.array([cell if isinstance(cell, Real | np.bool_) else np.nan for cell in found], float)
+    values = np.array(
+        [cell if isinstance(cell, Real | np.bool_) else np.nan for cell in found.tolist()], float
+    )
     written = np.isnan(values)
     values[written] = as_numbers(text[written], decimal or ".")
     wordy = np.isnan(values) & ~is_missing(text) & (text != "none").to_numpy(bool)

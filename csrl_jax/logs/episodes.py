@@ -18,7 +18,9 @@ _SUBJECTS = (
 )
 _SUBJECT = re.compile(rf"(?:{_SUBJECTS})(?:_?(?:id|no|nr|num|number|key|code|name))?|[pu]?id|ptid|mrn")
 _ID = re.compile(r"(?:.+_)?(?:id|uuid|guid)|id_.+|identifier|index|row_?(?:names?|no|num|number|id)?")
-_TIME = re.compile(r"(?:.+_)?(?:t|step|time|timestep|timestamp|date|day|week|month|visit|wave|period|round)")
+_TIME = re.compile(
+    r"(?:.+_)?(?:t|step|time|timestep|timestamp|date|day|week|month|year|visit|wave|period|round)"
+)
 _ENDS = {
     "terminated": re.compile(
         r"(?:is_|episode_)?(?:dones?|terminal|terminals|terminated|terminations?|end|ended|finished|last)"

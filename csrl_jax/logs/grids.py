@@ -142,9 +142,8 @@ def workbook(path: Path, request: Request) -> Source:
         with path.open("rb") as file, pd.ExcelFile(file, engine="calamine") as book:
             if request.table is not None:
                 check_choice("sheet", request.table, book.sheet_names)
-            sheets = book.parse(
-                None if request.table is None else [request.table], header=None, dtype=object, na_filter=False
-            )
+            wanted = None if request.table is None else [request.table]
+            sheets = pd.read_excel(book, wanted, header=None, dtype=object, na_filter=False)
     except calamine.CalamineError as error:
         raise InputError(f"Cannot read the workbook {path}: {error}.") from None
     heads = {name: sheet.iloc[:_HEAD].to_numpy().tolist() for name, sheet in sheets.items()}

@@ -3,19 +3,22 @@
 import re
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import pandas as pd
+from scipy.special import gammaln
 
 from csrl_jax.base.errors import InputError
+from csrl_jax.base.names import listed
 from csrl_jax.logs import cells
 from csrl_jax.logs.episodes import Episodes, is_id
 from csrl_jax.logs.table import spelt
 
 MOST_WORDS = 100
 _FEW, _ENOUGH = 8, 12
-"""The rows that it takes to tell an exact copy, and one in other units, from a coincidence."""
+"""The rows that it takes to tell an exact copy, and a column that tells the action, from a coincidence."""
+_MOST_TRIED = 12
 _EARLIER = re.compile(
     r"(?:^|_)(?:prev|previous|prior|last|lag|lagged|before|pre|baseline|old|yesterday)\d*(?=_|$)"
 )
@@ -96,25 +99,54 @@ def _numbers_rows(x: np.ndarray, rows: Episodes) -> bool:
     return bool((counts and not 1 < x.min() < 100) or (len(x) > 120 and (counts or rises or serial)))
 
 
-def _copies(feature: Feature, target: np.ndarray, where: np.ndarray | bool, units: int) -> bool:
-    """Whether the feature is the target, maybe rounded, recoded or rescaled. Correlation is not enough."""
-    both = where & ~np.isnan(feature.values) & ~np.isnan(target)
+def _in_step(feature: Feature, target: np.ndarray) -> bool:
+    """Whether the two rise or fall together with no exception, if the words are put in the best order."""
+    x = pd.Series(target).groupby(feature.values).transform("mean") if feature.words else feature.values
+    pairs = pd.DataFrame({"x": x, "y": target}).drop_duplicates()
+    counts = pairs.nunique()
+    # Ties are put down to rounding only where both have many values.
+    if len(pairs) > counts.max() and (feature.words or counts.min() < 10):
+        return False
+    return any(
+        pairs.sort_values(["y", "x"], ascending=[True, up]).x.diff().mul(2 * up - 1).min() >= 0
+        for up in (True, False)
+    )
+
+
+def _copies(feature: Feature, target: np.ndarray, where: np.ndarray | bool, rows: Episodes) -> bool:
+    """Whether the feature is the target, maybe rescaled or cut into classes. Correlation is not enough."""
+    both = np.flatnonzero(where & ~np.isnan(feature.values) & ~np.isnan(target))
     x, y = feature.values[both], target[both]
     if len(x) < _FEW or not np.ptp(x) or not np.ptp(y):
         return False
     if not feature.words and np.ptp(x - y) <= 0.02 * y.std():
         return True
     turns = np.sign(np.diff(x)) * np.sign(np.diff(y))
-    if min(units, len(x)) < _ENOUGH or (not feature.words and turns.min() < 0 < turns.max()):
+    if (not feature.words and turns.min() < 0 < turns.max()) or not _in_step(Feature(x, feature.words), y):
         return False
-    pairs = pd.DataFrame({"x": x, "y": y}).drop_duplicates().sort_values(["y", "x"])
-    least = pairs.nunique().min()
-    if feature.words:
-        return bool(len(pairs) == least <= len(x) / 2)
-    monotone = pairs.x.is_monotonic_increasing or (
-        pairs.sort_values(["y", "x"], ascending=[True, False]).x.is_monotonic_decreasing
+    whole = where is True and not np.diff(target)[~rows.last[:-1]].any()
+    if len(np.unique(y)) < min(10, len(np.unique(x))) and not whole:
+        return False  # a step's reward may well be set by the state in which it was taken
+    # Of all the ways to deal the values out, few would be in step by chance.
+    units = pd.DataFrame({"x": x, "y": y, "episode": rows.episode[both]}).drop_duplicates()
+    ways = min(gammaln(len(units) + 1) - gammaln(units[z].value_counts() + 1).sum() for z in "xy")
+    words = units.x.nunique() * np.log(min(units.x.nunique(), units.y.nunique())) if feature.words else 0
+    return bool(ways - words > np.log(1e4))
+
+
+def _averages_reward(feature: Feature, rows: Episodes, reward: np.ndarray) -> bool:
+    """Whether the feature sums or averages the rewards so far, and has already taken in this row's."""
+    if rows.last.all() or feature.words:
+        return False
+    x, so_far = feature.values, pd.Series(reward).groupby(rows.episode).cumsum().to_numpy()
+    # Whatever the window or the weights, the first value of such a summary follows the sum.
+    opening = ~np.isnan(x) & ((rows.step == 0) | np.isnan(np.roll(x, 1)))
+    moved = Feature(x - np.roll(x, 1), ())
+    return not _copies(feature, so_far - reward, opening, rows) and (
+        _copies(feature, so_far, True, rows)
+        or _copies(feature, so_far, opening, rows)
+        or _copies(moved, reward - np.roll(x, 1), rows.step > 0, rows)
     )
-    return bool(monotone and (least >= 10 or least == len(pairs)))
 
 
 def _foretells_end(x: np.ndarray, rows: Episodes) -> bool:
@@ -150,18 +182,68 @@ def _tells_action(feature: Feature, rows: Episodes, action: np.ndarray) -> np.nd
     return None
 
 
-def _targets(rows: Episodes, reward: np.ndarray) -> Iterator[tuple[str, np.ndarray, np.ndarray | bool, int]]:
-    """What a column may copy: a reason, values, the rows to compare, and how many are independent."""
-    episodes = int(rows.episode[-1]) + 1
-    yield "copies the reward", reward, True, len(reward)
+def _targets(rows: Episodes, reward: np.ndarray) -> Iterator[tuple[str, np.ndarray, np.ndarray | bool]]:
+    """What a column may copy: a reason, values, and the rows to compare."""
+    yield "copies the reward", reward, True
     if not rows.last.all():
         length = np.bincount(rows.episode)[rows.episode].astype(float)
-        yield "copies the episode's return", np.bincount(rows.episode, reward)[rows.episode], True, episodes
-        so_far = pd.Series(reward).groupby(rows.episode).cumsum().to_numpy()
-        yield "sums the rewards, with this row's", so_far, True, episodes
-        yield "holds the rewards that are still to come", reward, rows.last, episodes
-        yield "counts the steps that are left", length - rows.step, True, episodes
-        yield "holds the episode's length", length, True, episodes
+        yield "copies the episode's return", np.bincount(rows.episode, reward)[rows.episode], True
+        yield "holds the rewards that are still to come", reward, rows.last
+        yield "counts the steps that are left", length - rows.step, True
+        yield "holds the episode's length", length, True
+
+
+def _ask(name: str, doubt: str) -> NoReturn:
+    """Leaving out a column that was known before the action could hide a confounder, so the user decides."""
+    raise InputError(
+        f"{doubt}. If {name!r} was not known before the action, give `leave_out=[{name!r}]`. If it was, "
+        "list the observation's columns as `features`."
+    )
+
+
+def _check_balance(features: Mapping[str, Feature], rows: Episodes, decisions: Decisions) -> None:
+    """Refuse a column that depends on its row's action by more than the logged chances explain."""
+    action, _, chance = decisions
+    if chance is None or not (known := (action >= 0) & (chance > 0)).any():
+        return
+    arms = pd.Series(chance[known]).groupby(action[known]).agg(["min", "max"])
+    if np.allclose(arms["min"], arms["max"]) and abs(arms["max"].sum() - 1) < 0.02:
+        expected = {arm: each / arms["max"].sum() for arm, each in arms["max"].items()}
+    elif decisions.action.max() == 1:
+        expected = {1: np.where(action == 1, chance, 1 - chance)}
+    else:  # a row does not show the chances of the actions that were not taken
+        return
+    for arm, mean in list(expected.items())[:_MOST_TRIED]:
+        surprise = np.where(known, (action == arm) - mean, 0)
+        for name, (x, words) in features.items():
+            centre = np.nanmedian(x)
+            parts = [x == n for n in range(len(words[:_MOST_TRIED]))] or [x > centre, x < centre]
+            for part in (*parts, np.isnan(x)):
+                # Each episode's sum has a mean of 0, however the column came about before the action.
+                sums = np.bincount(rows.episode, surprise * (part - part.mean()))
+                # Chances that are rounded, or a little off, are let through.
+                if abs(sums.sum()) > 6 * np.linalg.norm(sums) + 0.02 * part.var() * len(part):
+                    _ask(
+                        name,
+                        f"The column {name!r} differs between the actions by more than their chances allow. "
+                        "If those are not the chances of single rows, give `probability=None`",
+                    )
+
+
+def _check_parts(features: Mapping[str, Feature], rows: Episodes, reward: np.ndarray) -> None:
+    """Refuse columns that add up to a lone decision's reward, as a before and an after do to a change."""
+    names = [name for name, x in features.items() if not x.words and np.isnan(x.values).mean() < 0.3]
+    if not rows.last.all() or len(names) < 2:
+        return
+    some = slice(None, None, 1 + len(reward) // 5000)
+    sample = np.stack([*(features[name].values[some] for name in names), reward[some]], 1)
+    if len(sample := sample[~np.isnan(sample).any(1)]) < len(names) + 2 * _ENOUGH or not sample[:, -1].std():
+        return
+    sample = (sample - sample.mean(0)) / np.maximum(sample.std(0), 1e-30)
+    weights = np.linalg.lstsq(sample[:, :-1], sample[:, -1], rcond=1e-6)[0]
+    parts = [name for name, weight in zip(names, weights, strict=True) if abs(weight) > 0.01]
+    if len(parts) > 1 and np.std(sample[:, :-1] @ weights - sample[:, -1]) < 1e-3:
+        _ask(parts[-1], f"Whatever the action, the reward can be worked out from {listed(parts)}")
 
 
 def _next_values(features: Mapping[str, Feature], rows: Episodes) -> Iterator[tuple[str, str]]:
@@ -188,11 +270,7 @@ def _next_values(features: Mapping[str, Feature], rows: Episodes) -> Iterator[tu
                 if _EARLIER.search(spelt(other)) or np.isinf(y[first]).all() or (x == y)[first].all():
                     continue
                 if len(np.unique(y[first])) == 1 and not np.isinf(x[rows.last]).all():
-                    raise InputError(
-                        f"Each row's {name!r} is the next row's {other!r}. If {name!r} was known before the "
-                        f"action, list the observation's columns as `features`. If not, give "
-                        f"`leave_out=[{name!r}]`."
-                    )
+                    _ask(name, f"Each row's {name!r} is the next row's {other!r}")
             yield name, other
 
 
@@ -215,8 +293,10 @@ def find(
             found[name] = "marks the episode's last row"
         elif planned:
             continue
-        elif reason := next((reason for reason, *target in targets if _copies(feature, *target)), None):
+        elif reason := next((why for why, y, where in targets if _copies(feature, y, where, rows)), ""):
             found[name] = reason
+        elif _averages_reward(feature, rows, decisions.reward):
+            found[name] = "sums or averages the rewards, with this row's"
         elif _foretells_end(x, rows):
             found[name] = "shows that the episode ends"
         elif not feature.words and _numbers_rows(feature.values, rows):
@@ -224,14 +304,12 @@ def find(
         elif (told := _tells_action(feature, rows, decisions.action)) is None:
             suspects[name] = feature
         elif decisions.probability is None:
-            # Leaving out a column that decided the action would hide a confounder.
-            raise InputError(
-                f"The column {name!r} tells which action was taken. If it records the action, or follows "
-                f"from it, give `leave_out=[{name!r}]`. If it was known before, list the observation's "
-                "columns as `features`."
-            )
+            _ask(name, f"The column {name!r} tells which action was taken")
         elif (decisions.probability[told] < 1).any():
             found[name] = "tells which action was taken"
     if (~rows.last).sum() >= _FEW / 2:
         found |= {name: f"holds the next row's {other!r}" for name, other in _next_values(suspects, rows)}
+    kept = {name: feature for name, feature in suspects.items() if name not in found and name not in states}
+    _check_parts(kept, rows, decisions.reward)
+    _check_balance(kept, rows, decisions)
     return found

@@ -84,7 +84,6 @@ class Log:
         def described(name: str) -> str:
             notes = [f"{self.states:,} numbered states"] if self.states else []
             notes += [f"{len(words)} words"] if (words := self.columns.categories.get(name)) else []
-            notes += ["may be missing"] if name in self.columns.optional else []
             return f"{name} ({', '.join(notes)})" if notes else name
 
         chance = "without" if self.probability is None else "with"
@@ -92,6 +91,8 @@ class Log:
             f"Actions: {listed(self.actions)} ({chance} probabilities)",
             f"Taken as known before each action: {', '.join(map(described, self.columns))}",
         ]
+        if optional := [name for name in self.columns if name in self.columns.optional]:
+            lines.append(f"Missing in some rows: {', '.join(optional)}")
         for reason in dict.fromkeys(self.left_out.values()):
             names = [name for name in self.left_out if self.left_out[name] == reason]
             lines.append(f"Left out: {', '.join(names)} ({reason})")

@@ -20,7 +20,7 @@ from csrl_jax.base.inputs import as_path
 from csrl_jax.logs import datasets, grids, packages
 from csrl_jax.logs.raw import BYTES_PER_BYTE, Request, Source, check_room
 
-_PACKED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
+_PACKED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _R_FILES = (".rds", ".rda", ".rdata")
 

@@ -1,16 +1,21 @@
 """The order of an episode's rows, from numbers, dates or times of day."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
 from csrl_jax.logs import cells
+from csrl_jax.logs.table import spelt
 
 DATES = {"dmy": "day", "mdy": "month", "ymd": "year"}
 """The orders in which a date's parts may be written, and the part that comes first in each."""
 _NEED = "it must be a number, a date with its year, a time such as 14:05, or a count such as 'week 2'"
-_CLOCK = r"(?i)[:T]?(?<![\d+])(\d+):(\d\d)(?::(\d\d(?:\.\d+)?))?(?:\s*([ap])\.?m\b\.?)?"
+_CLOCK = r"(?i)[:T]?(?<![\d+])(\d{1,3}):(\d\d)(?::(\d\d(?:\.\d+)?))?(?:\s*([ap])\.?m\b\.?)?"
+_ZONE = r"@\s*(?:Z|UTC|GMT|[A-Z]{2,4}T(?=\s*(?:\d{4})?$))?(?P<offset>[+-]\d\d(?::?\d\d)?)?"
 _COUNT = r"^(?P<before>\D*?)(?P<number>(?:(?<!\S)-)?\d+(?:\.\d+)?)(?P<after>\D*)$"
 _HAS_YEAR = r"\d{4}|\d+\D+\d+\D+\d|[A-Za-z]{3}\D*\d+\D+\d|\d\W*[A-Za-z]{3,}\W*\d"
+_MIDNIGHT = "its episode may cross midnight. Add the dates, or give `step=None` if the rows are in order"
 _HOUR, _YEAR = 3600, 365 * 86400
 
 
@@ -33,34 +38,48 @@ def _check_midnight(column: pd.Series, seconds: np.ndarray, episode: np.ndarray)
     times = pd.Series(seconds)
     moves, grouped = times.groupby(episode).diff(), times.groupby(episode)
     span = grouped.transform("max") - grouped.transform("min")
-    # In a file that is otherwise in order, a step back is a midnight. In a shuffled one, a long span may be.
-    in_order = (moves < 0).sum() < 0.4 * moves.count()
-    cells.refuse(
-        column,
-        (moves > 16 * _HOUR) | ((moves < 0) & (in_order | (span >= 12 * _HOUR))),
-        "its episode may cross midnight. Add the dates, or give `step=None` if the rows are in order",
-    )
+    back, changes = moves < 0, np.count_nonzero(np.diff(episode))
+    # In a file that is in some order, a step back is a midnight. In a shuffled one, a long span may be.
+    if back.sum() == moves.count():
+        doubtful = span >= 8 * _HOUR  # the newest row may come first
+    else:
+        doubtful = (span >= 12 * _HOUR) | (back.sum() < 0.4 * moves.count() or 4 <= changes == episode.max())
+    cells.refuse(column, (moves > 16 * _HOUR) | (back & doubtful), _MIDNIGHT)
+
+
+def _check_hours(column: pd.Series, values: np.ndarray, episode: np.ndarray) -> None:
+    """Refuse a clock that is written as a number, such as 23 or 2310, and falls only at midnight."""
+    if re.search(r"(?:^|_)(?:hour|hr|time|clock)(?:_|$)", spelt(column.name)) and values.min() >= 0:
+        hours = values if values.max() <= 24 else np.where(values % 100 < 60, values / 100, np.inf)
+        if hours.max() <= 24:
+            moves = pd.Series(hours).groupby(episode).diff()
+            cells.refuse(column, (moves <= -12) & (moves[moves < 0] <= -12).all(), _MIDNIGHT)
+
+
+def _epoch(read: pd.Series) -> np.ndarray:
+    return (read - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(float)
 
 
 def _readings(text: pd.Series, dates: str | None) -> dict[str, np.ndarray]:
     """Seconds, or NaN, under each order of day, month and year that the dates may have."""
-    codes, found = pd.factorize(text.str.replace(_CLOCK, " 00:00 ", n=1, regex=True))
-    days, clock = pd.Series(found), np.nan_to_num(_seconds(text))
-    days = days.where(days.str.replace(" 00:00 ", " ", regex=False).str.contains(_HAS_YEAR), "")
-    first = days.str.extract(r"(?<!\d)(\d\d?)[-/. ]+\d\d?[-/. ]+\d+(?![\d:])")[0].astype("Float64")
+    # pandas reads dates in free spelling one by one, so it is given each day once, without its times.
+    codes, found = pd.factorize(text.str.replace(_CLOCK, "@", n=1, regex=True))
+    offset = "1970-01-01T00:00" + pd.Series(found).str.extract(_ZONE).offset.fillna("Z")
+    clock = _epoch(pd.to_datetime(offset, format="ISO8601", utc=True, errors="coerce"))[codes]
+    clock += np.nan_to_num(_seconds(text))
+    days = pd.Series(found).str.replace(_ZONE, " ", regex=True).str.strip(" ,")
+    days = days.where(days.str.contains(_HAS_YEAR), "")
+    first = days.str.extract(r"(?<!\d)(\d\d?)[-/. ]+\d\d?[-/. ]+\d")[0].astype(float)
     readings = {}
     for order in [dates] if dates else DATES if first.notna().any() else ["ymd"]:
-        read = pd.to_datetime(days, format="mixed", utc=True, errors="coerce")
-        if first.notna().any():
-            options = {"dayfirst": order == "dmy", "yearfirst": order == "ymd"}
-            own = pd.to_datetime(days[first.notna()], format="mixed", utc=True, errors="coerce", **options)
-            # pandas takes another order for a date that does not fit the one that it was given.
-            local = own.dt.tz_localize(None)
-            read = read.mask(
-                first.notna(), own.where(getattr(local.dt, DATES[order]) % 100 == first.dropna())
-            )
-        seconds = (read - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(float)
-        readings[order] = seconds[codes] + clock
+        options = {"dayfirst": order == "dmy", "yearfirst": order == "ymd"}
+        usual, own = (
+            pd.to_datetime(days.where(rows, ""), format="mixed", utc=True, errors="coerce", **given)
+            for rows, given in ((first.isna(), {}), (first.notna(), options))
+        )
+        # pandas takes another order for a date that does not fit the one that it was given.
+        fits = getattr(own.dt, DATES[order]) % 100 == first
+        readings[order] = np.where(fits, _epoch(own), _epoch(usual))[codes] + clock
     return readings
 
 
@@ -86,6 +105,8 @@ def _dates(
 def moments(column: pd.Series, episode: np.ndarray, decimal: str | None, dates: str | None) -> np.ndarray:
     """Numbers that sort each episode's rows as the steps, dates or times of day do."""
     cells.refuse(column, cells.is_blank(column), _NEED)
+    if cells.is_numeric(column):
+        _check_hours(column, column.to_numpy(float), episode)
     if column.dtype.kind in "biufmM" or getattr(column.dtype, "ordered", False):
         return pd.factorize(column, sort=True)[0]
     codes, text = cells.distinct(column)
