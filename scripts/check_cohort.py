@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import random
+import shutil
 import sqlite3
 import sys
 import tempfile
@@ -94,7 +95,10 @@ def _acting(cohort: csrl.Cohort) -> Callable[[np.ndarray], np.ndarray]:
 
 
 def _serve_until_killed(journal: Path, acknowledge: Any) -> None:
-    """Eight people at a time, in episodes of three steps. What a call returned is then acknowledged."""
+    """Eight people at a time, in episodes of three steps. What a call returned is then acknowledged.
+
+    It also reads its own journal, as a log and as a plain file.
+    """
     learner = csrl.AutoDQN(hidden=(8,), replay_size=1000, warmup=8)
     sys.modules[csrl.Cohort.__module__]._CHECKPOINT_SECONDS = 0.02  # type: ignore[attr-defined]
     cohort = csrl.Cohort(np.zeros(1), 3, learner=learner, journal=journal)
@@ -110,35 +114,54 @@ def _serve_until_killed(journal: Path, acknowledge: Any) -> None:
             acknowledge.send(
                 {("outcomes", name, step, int(a)) for name, a in zip(names, actions, strict=True)}
             )
+        csrl.read_log(journal, 3)
+        journal.read_bytes()
+
+
+def _records(journal: Path) -> list[tuple[Any, ...]]:
+    """Through a plain connection, which tidies up as it closes if it takes itself for the last."""
+    with contextlib.closing(sqlite3.connect(journal)) as database:
+        query = "SELECT '{0}', id, step, {1} FROM {0} JOIN episodes USING (episode)"
+        pairs = ("decisions", "action"), ("outcomes", "reward")
+        return [row for pair in pairs for row in database.execute(query.format(*pair))]
 
 
 def kills(count: int) -> tuple[int, int, int]:
-    """Kill a cohort `count` times. Gives the records acknowledged, those lost, and those stored twice."""
-    context, rng, acknowledged = multiprocessing.get_context("forkserver"), random.Random(0), set()
+    """Kill a cohort `count` times, while this process reads its journal.
+
+    Gives the records acknowledged, those that were missing after any kill, and those stored twice.
+    """
+    context, rng = multiprocessing.get_context("forkserver"), random.Random(0)
+    acknowledged, lost = set[Any](), set[Any]()
     # Importing gymnax would start JAX's threads, and a process with threads must not be forked.
     context.set_forkserver_preload(["flax", "optax", "seaborn", "xarray"])
     with tempfile.TemporaryDirectory() as folder:
+        journal = Path(folder) / "live" / "journal"
         for _ in range(count):
             inbox, outbox = context.Pipe(duplex=False)
-            process = context.Process(target=_serve_until_killed, args=(Path(folder) / "journal", outbox))
+            process = context.Process(target=_serve_until_killed, args=(journal, outbox), daemon=True)
             process.start()
             outbox.close()
-            for _ in range(rng.choice([7, 7, 8, 9, 10, 11, 12, 30])):
+            for call in range(rng.choice([10, 10, 11, 12, 13, 14, 15, 30])):
                 if not inbox.poll(300):
                     process.kill()
                     raise TimeoutError("The cohort did not answer.")
                 acknowledged |= inbox.recv()
+                if call % 6 == 0 and call:
+                    _records(journal)
+                    csrl.read_log(journal, 3)
             process.join(rng.uniform(0, 0.02))
             process.kill()
             with contextlib.suppress(EOFError):
                 while True:
                     acknowledged |= inbox.recv()
             process.join()
-        with contextlib.closing(sqlite3.connect(Path(folder) / "journal")) as database:
-            query = "SELECT '{0}', id, step, {1} FROM {0} JOIN episodes USING (episode)"
-            pairs = ("decisions", "action"), ("outcomes", "reward")
-            stored = [row for pair in pairs for row in database.execute(query.format(*pair))]
-    return len(acknowledged), len(acknowledged - set(stored)), len(stored) - len({row[:3] for row in stored})
+            # Now, since the next cohort might make up a loss. From a copy, so that it finds what was left.
+            copy = shutil.copytree(journal.parent, Path(folder) / "copy")
+            stored = _records(copy / journal.name)
+            lost |= acknowledged - set(stored)
+            shutil.rmtree(copy)
+    return len(acknowledged), len(lost), len(stored) - len({row[:3] for row in stored})
 
 
 def main(

@@ -251,6 +251,12 @@ class Cohort(Core):
         )
         vector.play(self, envs, episodes, fresh, seed)
 
+    @guarded
+    def _legal(self, obs: Any, size: int) -> np.ndarray:
+        """At each of `size` observations, the first action that the hard mask allows."""
+        masks = self._reader.respond(View(self._reader.column("obs", obs, size)))[0]
+        return masks[:, -1].argmax(1) + self._first_action
+
     def close(self) -> None:
         """Write a checkpoint and release the journal. A `with` block does this at its end."""
         if self._journal and self._journal.database.is_open:

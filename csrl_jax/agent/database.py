@@ -28,6 +28,8 @@ if sys.platform == "linux":
 
 # Ranges of bytes. SQLite locks the first in the file and the second in its `-shm`, and never the third.
 _IN_USE, _INDEX_IN_USE, _WRITER = (2**30 + 2, 510), (128, 1), (2**30 + 512, 1)
+# On macOS, a plain `fsync` leaves the data in the disk's cache.
+_SETTINGS = ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "wal_autocheckpoint = 1")
 _OPEN: "weakref.WeakSet[Database]" = weakref.WeakSet()
 
 
@@ -67,7 +69,7 @@ class Database:
     def _open(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         # The lock file serves every system. The lock on the file itself survives a new name for either.
-        lock = filelock.FileLock(f"{self.path}.lock", thread_local=False)
+        lock = filelock.FileLock(f"{self.path}.lock", mode=0o600, thread_local=False)
         self._resources.enter_context(lock.acquire(blocking=False))
         self._resources.push(self._descriptors)
         self._file = self._descriptor(self.path, os.O_CREAT)
@@ -91,7 +93,7 @@ class Database:
         with self.explained():
             for suffix in ("", "-wal", "-shm"):
                 make_private(Path(f"{self.path}{suffix}"))
-            for setting in ("journal_mode = WAL", "synchronous = FULL", "wal_autocheckpoint = 1"):
+            for setting in _SETTINGS:
                 self.connection.execute(f"PRAGMA {setting}")
             self.connection.execute("PRAGMA schema_version").fetchall()  # a first read opens the log
             _lock(self._file, "F_RDLCK", _IN_USE)

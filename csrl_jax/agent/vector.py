@@ -28,21 +28,18 @@ def play(cohort: Any, envs: Any, episodes: int, ids: Iterator[str], seed: int | 
 def _play(
     cohort: Any, envs: Any, episodes: int, ids: Iterator[str], seed: int | None, names: np.ndarray
 ) -> None:
-    size, idle, declared, started = (
-        envs.num_envs,
-        int(envs.single_action_space.start),
-        _declared_mode(envs),
-        0,
-    )
+    size, declared, started = envs.num_envs, _declared_mode(envs), 0
     (obs, _), starting, resetting = envs.reset(seed=seed), np.ones(size, bool), np.zeros(size, bool)
     while True:
         for i in np.flatnonzero(starting)[: episodes - started]:
             names[i], started = next(ids), started + 1
-        live, actions = names != "", np.full(size, idle)
+        live, actions = names != "", np.full(size, int(envs.single_action_space.start))
         if not live.any() and started == episodes:
             return
         if live.any():
             actions[live] = cohort.act(_rows(obs, live), episode=names[live])
+        if (spare := ~live & ~resetting).any():  # it has no episode left to play, and is stepped all the same
+            actions[spare] = cohort._legal(_rows(obs, spare), int(spare.sum()))
         obs, *signals, info = envs.step(actions)
         reward, terminated, truncated = map(np.asarray, signals)
         ended = np.logical_or(terminated, truncated)
