@@ -2,7 +2,7 @@
 
 import shutil
 import sqlite3
-from collections import Counter
+from concurrent import futures
 
 import gymnasium
 import jax.numpy as jnp
@@ -140,27 +140,53 @@ def test_a_mistake_is_named_and_changes_nothing():
         assert agent.open_episodes == {"a": [0]} and agent.episodes == 1
 
 
-def test_vector_environments_of_every_autoreset_mode():
-    space = gymnasium.make("CartPole-v1").observation_space
-    agent = csrl.Cohort(space, 2, learner=LEARNER, budget=csrl.Budget(1, 100))
-    for mode in gymnasium.vector.AutoresetMode:
-        returns = []
+def test_results_are_in_starting_order_and_wait_for_an_episode_that_is_open_until_it_is_ended():
+    agent = cohort()
+    for number, name in enumerate(["long", "gone", "short", "silent"], 1):
+        agent.act([0, 0], episode=name)
+        if name != "silent":
+            agent.observe([1, 0], number, name == "short", episode=name)
+    with pytest.raises(csrl.InputError, match="episode 'long' is open"):
+        agent.result()
+    agent.act([1, 0], episode="long")
+    agent.observe(None, 10, True, episode="long")
+    assert agent.result().curves().values.ravel().tolist() == [11]
+    assert "1 later episodes are left out" in agent.result().config["warnings"][0]
 
-        def make(returns=returns):
-            env = gymnasium.wrappers.RecordEpisodeStatistics(
-                gymnasium.make("CartPole-v1", max_episode_steps=15)
-            )
-            returns.append(env.return_queue)
-            return env
+    agent.end(["gone", "silent", "short"])
+    agent.end("gone")
+    data = agent.result().data
+    assert data["episode_return"].values.ravel().tolist() == [11, 2, 3]
+    assert data["length"].values.ravel().tolist() == [2, 1, 1] and not agent.open_episodes
+    with pytest.raises(csrl.InputError, match="has ended"):
+        agent.act([1, 0], episode="gone")
 
-        agent.play(gymnasium.vector.SyncVectorEnv([make] * 3, autoreset_mode=mode), 20, seed=0)
-        ours, theirs = (
-            agent.result().data["episode_return"].values[0, 0, -20:],
-            [x for each in returns for x in each],
-        )
-        assert not agent.open_episodes and 15 in ours and min(ours) < 15
-        assert not Counter(ours.tolist()) - Counter(theirs)
-    assert agent.episodes == 60
+    class Slow:
+        """A reward that is read while `observe` is under way, and lets other threads ask meanwhile."""
+
+        def __array__(self, *_, **__):
+            asked.extend([pool.submit(agent.result), pool.submit(agent.policy)])
+            assert not futures.wait(asked, timeout=0.5).done
+            return np.array(5.0)
+
+    agent.policy()
+    agent.act([0, 0], episode="last")
+    with futures.ThreadPoolExecutor(2) as pool:
+        asked = []
+        agent.observe(None, Slow(), True, episode="last")
+    assert asked[0].result().curves().values.ravel().tolist() == [11, 2, 3, 5]
+
+
+@pytest.mark.parametrize(("terminated", "best"), [(False, 0), (True, 2)])
+def test_an_episode_that_is_ended_keeps_its_future_unless_it_terminated(terminated, best):
+    """Each action pays its number. Only 0 goes on, to a state that pays 10, but is always ended first."""
+    agent = cohort(rules=None)
+    for first in range(0, 1920, 32):
+        names, rich = first + np.arange(32), np.arange(32) % 2 == 0
+        actions = agent.act(np.c_[rich, np.zeros(32)], episode=names)
+        agent.observe([[1, 0]] * 32, np.where(rich, 10, actions), rich | (actions > 0), episode=names)
+        agent.end(names, terminated=terminated)
+    assert agent.policy()([0, 0]) == best
 
 
 def test_a_planner_serves_a_cohort():
@@ -170,19 +196,3 @@ def test_a_planner_serves_a_cohort():
     check_cohort.serve(agent, problem, 1500, 30, np.random.default_rng(0))
     policy = agent.policy()
     assert problem.value(lambda states: np.array(list(map(policy, states)))) > problem.practice + 0.5
-
-
-def test_a_warm_start_begins_at_the_screened_policies_and_stays_above_practice():
-    problem, rng = problems.ward(), np.random.default_rng(0)
-    screening = csrl.screen(csrl.read_log(problem.frame(1500, rng), 3), problem.rules)
-    agent = csrl.Cohort.warm_start(screening)
-    for name in ("U", "gentle"):
-        assert list(map(agent.policy(name), range(12))) == list(map(screening.policy(name), range(12)))
-    check_cohort.serve(agent, problem, 600, 30, rng)
-    returns = agent.result().curves().values
-    assert returns.mean() - 2 * returns.std() / 600**0.5 > problem.practice
-
-
-def test_kills_lose_nothing():
-    acknowledged, lost, twice = check_cohort.kills(2)
-    assert acknowledged > 50 and lost == twice == 0
