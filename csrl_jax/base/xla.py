@@ -5,7 +5,8 @@ too are written once, in `envs_jax.xla`.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -24,6 +25,7 @@ from envs_jax.xla import CONTEXTS, barrier, by_platform, one_kernel, plain
 __all__ = ["barrier", "by_platform", "plain"]
 
 T = TypeVar("T")
+_IN_PLACE = ("dynamic_update_slice", "scatter", "optimization_barrier", "reshape", "squeeze")
 _CPU_OPTIONS: dict[str, Any] = {
     # Cores are filled with whole runs. At these sizes, splitting one product among them, or
     # handing it to a kernel library, costs more than it gains.
@@ -145,6 +147,49 @@ def inputs_read(function: Callable[[Any], Any], specs: Any) -> list[bool]:
     jaxpr = jax.make_jaxpr(function)(specs).jaxpr
     read = {id(variable) for equation in jaxpr.eqns for variable in equation.invars}
     return [id(variable) in read for variable in jaxpr.invars]
+
+
+def _inner_programs(equation: Any) -> list[Any]:
+    return [x for x in jax.tree.leaves(list(equation.params.values())) if hasattr(x, "eqns")]
+
+
+def _bytes(kind: Any) -> int:
+    return math.prod(kind.shape) * kind.dtype.itemsize if hasattr(kind, "dtype") else 0
+
+
+def _constants(program: Any) -> Iterator[Any]:
+    yield from getattr(program, "consts", ())
+    for equation in program.eqns:
+        for inner in _inner_programs(equation):
+            yield from _constants(inner)
+
+
+def _peak(program: Any) -> int:
+    """A write, a loop or a call takes over the memory of an operand of its type that is not read again."""
+    jaxpr = getattr(program, "jaxpr", program)
+    last = {id(x): i for i, equation in enumerate(jaxpr.eqns) for x in equation.invars}
+    last |= {id(x): len(jaxpr.eqns) for x in jaxpr.outvars}
+    sizes, held, most = dict[int, int](), 0, 0
+    for i, equation in enumerate(jaxpr.eqns):
+        inner = _inner_programs(equation)
+        spent = {id(x): x for x in equation.invars if last[id(x)] == i and not isinstance(x, Literal)}
+        in_place = inner or equation.primitive.name.startswith(_IN_PLACE)
+        for x in equation.outvars:
+            if in_place and (old := next((key for key, y in spent.items() if y.aval == x.aval), None)):
+                del spent[old]
+                sizes[id(x)] = sizes.pop(old, 0)
+            else:
+                sizes[id(x)] = _bytes(x.aval)
+                held += sizes[id(x)]
+        most = max(most, held + max(map(_peak, inner), default=0))
+        unread = (id(x) for x in equation.outvars if id(x) not in last)
+        held -= sum(sizes.pop(key, 0) for key in (*spent, *unread))
+    return most
+
+
+def working_bytes(program: Any) -> int:
+    """The most that a traced `program` holds at once beside its inputs, if XLA were to fuse nothing."""
+    return sum({id(x): _bytes(x) for x in _constants(program)}.values()) + _peak(program)
 
 
 def interpret(

@@ -21,7 +21,7 @@ from csrl_jax.runner.layout import Layout
 from csrl_jax.runner.program import Program
 
 _COPIES = 3
-"""A run's state is held this many times at worst: itself, scratch space, and a checkpoint."""
+"""A run's state is held this many times at worst: itself, a copy that XLA makes, and a checkpoint."""
 _LAUNCH_BYTES = 2**29
 """A GPU updates about this many bytes in the time that it takes to launch one step's hundred kernels."""
 _ADVICE = (
@@ -109,9 +109,13 @@ def weight(run: Run) -> float:
     return 2.0 + float((~run.restrictions.single_action).sum())
 
 
-def batch_bytes(program: Program) -> int:
-    """The memory that a batch needs on each of its devices."""
-    return (program.layout.batch or 1) * _COPIES * trees.size_in_bytes(program.state_spec)
+def batch_bytes(program: Program, limit: float = math.inf) -> int:
+    """The memory that a batch needs on each of its devices, or just its states' if that passes `limit`.
+
+    Tracing a planner makes tables, so what cannot fit is not traced.
+    """
+    states = (program.layout.batch or 1) * _COPIES * trees.size_in_bytes(program.state_spec)
+    return states if states > limit else states + program.working_bytes
 
 
 def _step_bytes(single: Program) -> float:
@@ -143,9 +147,14 @@ def _vectorised(
     for part in _parts(single, runs, capacity.backend):
         devices = capacity.devices[: len(part)]
         each = math.ceil(len(part) / max(1, len(devices)))
-        most = batch or max(1, min(capacity.memory // batch_bytes(single), math.ceil(each / capacity.slots)))
-        layout = Layout(math.ceil(each / math.ceil(each / most)), devices)
-        yield programs.setdefault(layout, single.laid_out(layout)), part
+        most = batch or math.ceil(each / capacity.slots)
+        while True:
+            layout = Layout(size := math.ceil(each / math.ceil(each / most)), devices)
+            program = programs.setdefault(layout, single.laid_out(layout))
+            if batch or size == 1 or (needed := batch_bytes(program, capacity.memory)) <= capacity.memory:
+                break
+            most = max(1, size * capacity.memory // needed)
+        yield program, part
 
 
 def make_plan(
@@ -174,7 +183,7 @@ def make_plan(
         )
         parts = _vectorised(program, members, batch, capacity) if vectorised else [(program, members)]
         for program, part in parts:
-            needed, width = batch_bytes(program), program.layout.width
+            needed, width = batch_bytes(program, capacity.memory), program.layout.width
             if needed > capacity.memory:
                 raise InputError(
                     f"A batch of {program.layout.batch or 1} of {part[0].method!r} needs {gibibytes(needed)} "

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from csrl_jax.base import contexts
+from csrl_jax.base import contexts, xla
 from csrl_jax.base.contexts import compiler_options
 from csrl_jax.learners import native
 from csrl_jax.loop import accelerator, cpu
@@ -52,11 +52,13 @@ class Program:
         self.evaluate = jax.jit(self.next_cursor, compiler_options=compiler_options())
         self._lock = threading.Lock()
         self._compiled: dict[int | None, Any] = {}
+        self._traced: dict[int, Any] = {}
+        self._working_bytes: dict[int | None, int] = {}
 
     def laid_out(self, layout: Layout) -> "Program":
         """The same program for other batches. What concerns a single run is not traced again."""
         other = copy.copy(self)
-        other.layout, other._lock, other._compiled = layout, threading.Lock(), {}
+        other.layout, other._lock, other._compiled, other._traced = layout, threading.Lock(), {}, {}
         return other
 
     def _episodes(self, settings: Settings) -> Episodes:
@@ -98,6 +100,20 @@ class Program:
             count,
         )
 
+    def _trace(self, size: int) -> Any:
+        if size not in self._traced:
+            function, specs = self.chunk(size)
+            self._traced[size] = jax.jit(function, donate_argnums=1).trace(*specs)
+        return self._traced[size]
+
+    @property
+    def working_bytes(self) -> int:
+        """What a chunk may hold on a device beside its states. `compile` reuses the trace that this reads."""
+        if (batch := self.layout.batch) not in self._working_bytes:
+            one = self if len(self.layout.devices) < 2 else self.laid_out(Layout(batch))
+            self._working_bytes[batch] = xla.working_bytes(one._trace(self.stack_sizes[0]).jaxpr)
+        return self._working_bytes[batch]
+
     def compile(self, stack_size: int | None = None) -> tuple[Any, Any]:
         """The compiled `init` and chunk. They are compiled once, whichever thread asks first."""
         size = stack_size or self.stack_sizes[0]
@@ -105,9 +121,7 @@ class Program:
             if None not in self._compiled:
                 self._compiled[None] = self._init.lower().compile()
             if size not in self._compiled:
-                function, specs = self.chunk(size)
-                lowered = self.layout.lower(jax.jit(function, donate_argnums=1).trace(*specs))
-                self._compiled[size] = lowered.compile(compiler_options())
+                self._compiled[size] = self.layout.lower(self._trace(size)).compile(compiler_options())
             return self._compiled[None], self._compiled[size]
 
     def start(self, settings: Settings) -> State:
