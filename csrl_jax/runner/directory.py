@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from csrl_jax.loop.state import Record, State
 from csrl_jax.results.result import FILE_NAME, load
 from csrl_jax.rules.check import Samples
 from csrl_jax.rules.sets import Restrictions
+from csrl_jax.runner import own_code
 
 FORMAT_VERSION, _DESCRIPTION_VERSION = 2, 3
 _PROBES = 256
@@ -70,7 +71,17 @@ class RunDirectory:
         stored = self._description()[1]
         return stored is None or stored.get("one_hot", False)
 
-    def claim(self, identity: Any, problem: Problem, restrictions: Restrictions, samples: Samples) -> None:
+    def is_begun(self) -> bool:
+        return (self.path / "checkpoints").exists()
+
+    def claim(
+        self,
+        identity: Any,
+        problem: Problem,
+        restrictions: Restrictions,
+        samples: Samples,
+        learners: Sequence[Any],
+    ) -> None:
         """Record what this sweep is, or check that the directory already holds the same one."""
         refuse = fingerprint.refusal(f"{self.path} holds a run", _ADVICE)
         own = fingerprint.Fingerprint(identity, problem, restrictions, problem.num_actions, problem.spec[0])
@@ -97,6 +108,9 @@ class RunDirectory:
             refuse("in another environment", fingerprint.environment_differences(samples, arrays, self.path))
         else:
             arrays, whole = arrays | fingerprint.environment_answers(samples), False
+        code = own_code.answers(problem, learners, probes[0].obs)
+        refuse("whose functions behaved differently", own_code.differences(code, arrays))
+        arrays, whole = code | arrays, whole and code.keys() <= arrays.keys()
         if not whole:
             for name in _COPIES:
                 files.save_arrays(self.path / name, _KIND, _DESCRIPTION_VERSION, arrays, identity)

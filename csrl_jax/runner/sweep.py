@@ -20,7 +20,7 @@ from csrl_jax.base.resources import gibibytes
 from csrl_jax.deployment import Budget
 from csrl_jax.elimination import Elimination
 from csrl_jax.learners.protocol import Learner
-from csrl_jax.loop import sampling
+from csrl_jax.loop import bounds, sampling
 from csrl_jax.loop.methods import Method
 from csrl_jax.results import notices
 from csrl_jax.results.collect import Collector, software
@@ -115,14 +115,24 @@ def sweep(
         for finding in findings:
             warnings.warn(str(finding), SweepWarning, stacklevel=2)
         runs = replace(request, rules=rules).runs()
+        learners = [run.settings.learner for run in runs if run.place[-1] == 0]
         if problem.scale_observation is None:
-            sampling.check_numbered(samples, [run.settings.learner for run in runs if run.place[-1] == 0])
-        plan = make_plan(problem, runs, batch, executor.capacity)
+            sampling.check_numbered(samples, learners)
 
-        if directory:
+        def claim(directory: RunDirectory) -> None:
             stack.enter_context(directory.locked())
-            directory.claim(identity, problem, rules, samples)
+            directory.claim(identity, problem, rules, samples, learners)
             _check_keeps_results(directory.path, request, evaluate)
+
+        # A stored sweep is compared before anything is traced. A new one is recorded only once it can start.
+        if begun := directory and directory.is_begun():
+            claim(directory)
+        else:
+            bounds.check(problem, samples, learners)
+        plan = make_plan(problem, runs, batch, executor.capacity)
+        if directory:
+            if not begun:
+                claim(directory)
             plan.check_disk(directory.path)
         monitor = Monitor(runs, name, progress, callback)
         if estimate:

@@ -1,5 +1,6 @@
 """Inputs that could give a wrong answer with no error, each with its right one."""
 
+import flax.linen as nn
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -123,3 +124,58 @@ def test_the_replay_is_the_same_on_both_sides_of_its_counters_limit():
         if i >= 6:
             assert held.tolist() == [6, 3]
             assert set((-drawn).ravel().tolist()) == {j for j in range(i - 5, i + 1) if j % 2 == 0}
+
+
+def bandit(rewards, horizon=1, noise=0.0):
+    return tabular.make(np.ones((1, 2, 1)), np.float32([rewards]), horizon=horizon, noise=noise)[0]
+
+
+@pytest.mark.parametrize("learner", [csrl.LSVI(1, states=1), csrl.UCRL(1, horizon=1)])
+def test_a_planner_is_refused_rewards_above_its_bound(learner, tmp_path):
+    """It would take the first action, find that it pays more than any can, and never try the second."""
+    with pytest.raises(csrl.InputError, match="max_reward is 1, but a step's expected reward reaches 5"):
+        csrl.sweep(bandit([2, 5]), learner=learner, episodes=30, out=tmp_path, **QUIET)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_rewards_that_pass_the_bound_only_by_luck_or_before_shaping_are_learned():
+    job = {"learner": csrl.LSVI(1, states=1), "shape_reward": lambda reward: reward / 5, **QUIET}
+    assert csrl.sweep(bandit([0, 5], noise=1.0), episodes=30, **job).policy()(0, step=0) == 1
+
+
+def test_rainbows_default_atoms_are_refused_returns_that_they_would_clip():
+    total = 5 * (1 - 0.99**50) / 0.01
+    with pytest.raises(csrl.InputError, match=f"random play run from 5 to {total:.3g}"):
+        csrl.sweep(bandit([5, 5], horizon=50), learner=csrl.Rainbow(), episodes=1, **QUIET)
+
+
+def own_network(activation):
+    class Network(nn.Module):
+        @nn.compact
+        def __call__(self, obs):
+            return nn.Dense(2)(activation(nn.Dense(4)(jnp.float32(obs)[:, None])))
+
+    return {"learner": LINEAR_DQN.replace(hidden=(64, 64), network=Network())}
+
+
+def own_features(weight, value=1.0):
+    learner = csrl.LSVI(1, lambda obs, action: jnp.array([1.0, weight * action]), states=1)
+    return {"learner": learner, "policy_value": lambda policy: value * policy(jnp.int32(0), 0)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "first", "changes"),
+    [
+        (own_network, nn.relu, {"learner.network": (nn.tanh,)}),
+        (own_features, 1.0, {"learner.features": (0.5,), "policy_value": (1.0, 2.0)}),
+    ],
+)
+def test_a_sweep_does_not_go_on_with_other_code(make, first, changes, tmp_path):
+    env, job = bandit([0, 1]), {"out": tmp_path, **QUIET}
+    csrl.sweep(env, episodes=2, **make(first), **job)
+    for name, arguments in changes.items():
+        with pytest.raises(csrl.InputError, match=f"`{name}` gives other values"):
+            csrl.sweep(env, episodes=3, **make(*arguments), **job)
+    assert csrl.sweep(env, episodes=3, **make(first), **job).data.sizes["episode"] == 3

@@ -1,0 +1,79 @@
+"""What a sweep's own networks, features and `policy_value` compute, so that a change to them is noticed."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from csrl_jax.base import contexts, xla
+from csrl_jax.learners.lsvi.learner import LSVI
+from csrl_jax.loop.problem import Problem
+
+_PREFIX, _STATES = "code.", 32
+
+
+def _outputs(network: nn.Module, obs: Any) -> Any:
+    """At weights from NumPy's frozen generator, which no version of JAX or Flax changes."""
+    rng = np.random.RandomState(0)
+
+    def weights(x: Any) -> np.ndarray:
+        return (rng.normal(size=x.shape) / math.sqrt(math.prod(x.shape[:-1]))).astype(x.dtype)
+
+    return network.apply(jax.tree.map(weights, jax.eval_shape(network.init, jax.random.key(0), obs)), obs)
+
+
+def _values(problem: Problem) -> Any:
+    """Those of a few arbitrary policies."""
+
+    def policy(shift: Any, obs: Any, step: Any = 0) -> Any:
+        total = sum(jnp.sum(jnp.asarray(x).astype(jnp.int32), dtype=jnp.int32) for x in jax.tree.leaves(obs))
+        return (shift + shift // 2 * total + jnp.int32(step)) % problem.num_actions
+
+    value: Any = problem.policy_value
+    return jax.lax.map(
+        lambda shift: value(partial(policy, shift)), xla.barrier(jnp.arange(4, dtype=np.int32))
+    )
+
+
+def answers(problem: Problem, learners: Sequence[Any], obs: Any) -> dict[str, np.ndarray]:
+    """Named arrays to store, from some of the stacked raw observations `obs`."""
+
+    @contexts.true_float32()
+    def ask(obs: Any) -> dict[str, Any]:
+        found = {} if problem.policy_value is None else {"0.policy_value": _values(problem)}
+        seen, asked = jax.vmap(problem.perceive)(obs), []
+        actions = np.linspace(0, problem.num_actions - 1, _STATES).round().astype(np.int32)
+        for i, learner in enumerate(learners):
+            if isinstance(network := getattr(learner, "network", None), nn.Module):
+                name, code, run = "network", network, partial(_outputs, network, seen)
+            elif isinstance(learner, LSVI) and learner.features:
+                name, code, run = "features", learner.features, partial(_features, learner, seen, actions)
+            else:
+                continue
+            if not any(code is earlier for earlier in asked):
+                asked.append(code)
+                found[f"{i}.learner.{name}"] = run()
+        return found
+
+    some = jax.tree.map(lambda x: x[np.linspace(0, len(x) - 1, _STATES).astype(int)], obs)
+    program = jax.jit(ask, compiler_options=contexts.compiler_options())
+    found = program(some) if program.eval_shape(some) else {}
+    return {_PREFIX + name: np.asarray(x, float) for name, x in found.items()}
+
+
+def _features(learner: Any, obs: Any, actions: np.ndarray) -> Any:
+    return jax.vmap(lambda *pair: jnp.asarray(learner.features(*pair), jnp.float32))(obs, actions)
+
+
+def differences(now: Mapping[str, np.ndarray], stored: Mapping[str, np.ndarray]) -> Iterator[str]:
+    """In words. A network may compute in bfloat16, which another device rounds otherwise."""
+    for name in (name for name in now if name in stored):
+        before, share = stored[name], 2e-2 if name.endswith("network") else 1e-4
+        slack = share * np.max(np.abs(before), where=np.isfinite(before), initial=0)
+        if before.shape != now[name].shape or not np.allclose(now[name], before, 0, slack, equal_nan=True):
+            yield f"`{name.split('.', 2)[2]}` gives other values"
