@@ -13,6 +13,7 @@ from csrl_jax.loop.state import Record, Status
 from csrl_jax.results.collect import Collector, RunOutput, software
 from csrl_jax.results.notices import notices
 from csrl_jax.results.result import Result
+from csrl_jax.rules.check import without_example
 
 
 def in_starting_order(rows: Sequence[np.ndarray], episodes: Sequence[Episode], before: int) -> np.ndarray:
@@ -52,7 +53,10 @@ def as_result(
         "order": sorted(run.restrictions.order or ()),
         "episodes": {run.method: len(rows)},
         "evaluate": 0,
-        "warnings": [*config["warnings"], *notices(data, [run], config["return_range"])],
+        "warnings": [
+            *map(without_example, config["warnings"]),
+            *notices(data, [run], config["return_range"]),
+        ],
     }
     data.attrs["config"] = json.dumps(config | more | software())
     return Result(data)

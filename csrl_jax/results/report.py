@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from csrl_jax.results import charts, comparison, verdicts
 from csrl_jax.results.groups import Group
 from csrl_jax.results.tables import number
+from csrl_jax.rules.check import without_example
 
 _RETURN = "episode_return"
 
@@ -40,7 +41,7 @@ def _section(group: Group) -> dict[str, Any]:
 
 
 def render(groups: Sequence[Group], statistic: str) -> str:
-    config = groups[0].config
+    config = {**groups[0].config, "warnings": list(map(without_example, groups[0].config["warnings"]))}
     first, *others = dict.fromkeys(group.method for group in groups)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("csrl_jax.results", "."),

@@ -9,6 +9,8 @@ import numpy as np
 from csrl_jax.base.errors import InputError
 from csrl_jax.rules.sets import UNRESTRICTED, Restrictions
 
+_EXAMPLE = " Example observation: "
+
 
 class Samples(NamedTuple):
     """N states at which an action had to be chosen.
@@ -42,7 +44,12 @@ class Finding:
     message: str
 
     def __str__(self) -> str:
-        return f"{self.message} Example observation: {show(self.example)}"
+        return f"{self.message}{_EXAMPLE}{show(self.example)}"
+
+
+def without_example(warning: str) -> str:
+    """A finding's text, less its example, which may be a person's row."""
+    return warning.partition(_EXAMPLE)[0]
 
 
 def show(obs: Any) -> str:

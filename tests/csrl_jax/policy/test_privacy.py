@@ -1,5 +1,6 @@
-"""No person's row can be read from a policy's file."""
+"""No person's row can be read from a policy's file, or from a report."""
 
+import json
 import re
 
 import jax
@@ -96,3 +97,16 @@ def test_a_table_holds_only_the_order_of_the_actions(tmp_path):
     agent.act(0)
     tables = [x for x in constants(agent.policy(), tmp_path) if x.shape == (1, 2, 3)]
     assert [table.tolist() for table in tables] == [[[[3, 1, 1], [1, 1, 1]]]]
+
+
+@pytest.mark.slow
+def test_a_report_names_a_mistaken_rule_without_the_row_that_showed_it(tmp_path):
+    agent = csrl.Agent(ANN, 2, csrl.restrictions(adults=lambda obs: jnp.full(2, obs[0] > 18)))
+    (finding,) = agent.check_rules([ANN])
+    play(agent, BOB, 1)
+    result = agent.result()
+    assert "177.9" in str(finding) and result.config["warnings"] == [finding.message]
+    earlier = result.data.assign_attrs(config=json.dumps(result.config | {"warnings": [str(finding)]}))
+    csrl.Result(earlier).report(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "adults" in page and "177.9" not in page
