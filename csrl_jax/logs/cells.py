@@ -13,7 +13,7 @@ from csrl_jax.base.errors import InputError
 from csrl_jax.base.names import key
 
 LARGEST = float(np.finfo(np.float32).max)
-MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "NaT", "-", "--", ".", "?")
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "NaT", "--", ".", "?")
 _MISSING = {word.lower() for word in MISSING}
 FLAGS = {**dict.fromkeys(("true", "t", "yes", "y"), 1.0), **dict.fromkeys(("false", "f", "no", "n"), 0.0)}
 _PLAIN = str.maketrans(
@@ -68,7 +68,8 @@ def distinct(column: pd.Series) -> tuple[np.ndarray, pd.Series]:
 
 
 def is_missing(text: pd.Series) -> np.ndarray:
-    return text.str.lower().isin(_MISSING).to_numpy(bool)
+    """Of a column's distinct cells. A dash is a sign if the column also has a plus."""
+    return text.str.lower().isin(_MISSING if (text == "+").any() else _MISSING | {"-"}).to_numpy(bool)
 
 
 def is_blank(column: pd.Series) -> np.ndarray:
@@ -168,7 +169,7 @@ def _parse(column: pd.Series, decimal: str | None) -> tuple[np.ndarray, pd.Serie
 def numbers(column: pd.Series, decimal: str | None, need: str = "it must be a number") -> np.ndarray:
     """`float64[N]`, with NaN where a value is missing. Flags count as 0 and 1."""
     if is_numeric(column):
-        return column.to_numpy(float, na_value=np.nan)
+        return column.astype(float).to_numpy()
     codes, text, values, wordy = _parse(column, decimal)
     if decimal is None:
         refuse_unclear(column, ",")

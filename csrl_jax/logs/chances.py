@@ -24,6 +24,8 @@ def _impossible(action: np.ndarray, chance: np.ndarray, count: int) -> bool:
     actions were forbidden. Staking a share of one's wealth on it, row after row, then multiplies that
     wealth by `1 / a` with a chance of at most `a` (Ville's inequality).
     """
+    if count == 2 and 0 < action.mean() < 1 and not np.ptp(chance) and abs(chance[0] - 0.5) > 0.01:
+        return bool(chance[0] ** len(chance) < 1e-3)  # in each row, the other action had another chance
     # Rounded chances, and odds that are a quarter too low, are let through.
     weight = 1 / np.minimum(1.25 * chance / (1 + 0.25 * chance) + 0.005, 1)
     # With two actions, a row shows both chances, so rows are grouped by them. No round number is an edge.

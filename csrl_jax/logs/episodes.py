@@ -132,6 +132,9 @@ def read(
     else:
         errors = False if cells.is_numeric(ids) else ids.isin(("#DIV/0!", "#NAME?", "#REF!", "#VALUE!"))
         cells.refuse(ids, cells.is_blank(ids) | errors, "each row needs its episode's id")
+        if not cells.is_numeric(ids):
+            rounded = ids.astype("string").str.fullmatch(r"\d[.,]\d{1,9}E\+[1-9]\d").to_numpy(bool)
+            cells.refuse(ids, rounded, "a spreadsheet has rounded this id. Export the ids as text")
         number = cells.identities(ids)
     order = np.argsort(number, kind="stable")
     if ids is not None and step is not None and number.max() + 1 < table.size:

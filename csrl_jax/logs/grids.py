@@ -77,6 +77,13 @@ def _read_text(path: Path, file: IO[str], request: Request) -> Source:
     (header, lines), body = head[index], [row for row, _ in head[index + 1 :] if row]
     if separator in " \t" and body and all(len(row) == len(header) + 1 and row[-1] for row in body):
         header = ["", *header]  # R writes no name above its row names
+    if header[0].startswith("#") and key(bare := header[0].lstrip("# ")) in (
+        "",
+        *map(key, request.names.values()),
+    ):
+        header = (
+            header[1:] if separator == " " and not bare else [bare or "#", *header[1:]]
+        )  # as NumPy writes it
     labels = {key(request.names.get(role)) for role in ("episode", "action")}
     values = [place for place, name in enumerate(header) if key(name) not in labels]
     decimal = request.decimal or cells.decimal_mark(

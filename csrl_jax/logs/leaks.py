@@ -19,6 +19,8 @@ MOST_WORDS = 100
 _FEW, _ENOUGH = 8, 12
 """The rows that it takes to tell an exact copy, and a column that tells the action, from a coincidence."""
 _MOST_TRIED = 12
+_SAMPLE = 200_000
+"""A longer log is judged by about this many rows, in whole episodes."""
 _EARLIER = re.compile(
     r"(?:^|_)(?:prev|previous|prior|last|lag|lagged|before|pre|baseline|old|yesterday)\d*(?=_|$)"
 )
@@ -33,7 +35,7 @@ _BY_NAME = {
 
 
 class Feature(NamedTuple):
-    """A column's `float64[N]` in the order of `Episodes`, and the words that those stand for, if any."""
+    """A column's `float64[N]`, and the words that those stand for, if any."""
 
     values: np.ndarray
     words: tuple[str, ...]
@@ -78,7 +80,7 @@ def unfit(column: pd.Series, names: Sequence[str], episodes: int, decimal: str |
         return "is an id"
     if holds_dates(column):
         return "holds dates or times"
-    if cells.holds_words(column, decimal):
+    if cells.holds_words(column.dropna().iloc[:: 1 + filled // _SAMPLE], decimal):
         text = cells.distinct(column)[1]
         count = text[~cells.is_missing(text)].str.lower().nunique()
         if count > MOST_WORDS or (count >= 5 and count == filled) or (count >= 20 and count > episodes / 2):
@@ -274,10 +276,25 @@ def _next_values(features: Mapping[str, Feature], rows: Episodes) -> Iterator[tu
             yield name, other
 
 
+def _sample(rows: Episodes, decisions: Decisions) -> tuple[Episodes, Decisions]:
+    if (count := rows.episode[-1] + 1) < 1000 or len(rows.episode) <= _SAMPLE:
+        return rows, decisions
+    some = (np.random.default_rng(0).random(count) < _SAMPLE / len(rows.episode))[rows.episode]
+    rows = Episodes(*(x[some] for x in rows))
+    action, reward, chance = decisions
+    decisions = Decisions(action[some], reward[some], None if chance is None else chance[some])
+    return rows._replace(episode=np.cumsum(rows.last) - rows.last), decisions
+
+
 def find(
-    features: Mapping[str, Feature], rows: Episodes, decisions: Decisions, states: Collection[str]
+    columns: Mapping[str, Feature], every: Episodes, decisions: Decisions, states: Collection[str]
 ) -> dict[str, str]:
-    """By name, why a column's values show that it is no feature. Numbered `states` are let through."""
+    """By name, why a column's values show that it is no feature. Numbered `states` are let through.
+
+    The `columns` are in the table's order. The checks above take them in the order of `Episodes`.
+    """
+    rows, decisions = _sample(every, decisions)
+    features = {name: Feature(x[rows.order], words) for name, (x, words) in columns.items()}
     found, targets, suspects = {}, list(_targets(rows, decisions.reward)), {}
     example = np.unique(rows.step, return_index=True)[1][rows.step]
     for name, feature in features.items():
@@ -299,7 +316,7 @@ def find(
             found[name] = "sums or averages the rewards, with this row's"
         elif _foretells_end(x, rows):
             found[name] = "shows that the episode ends"
-        elif not feature.words and _numbers_rows(feature.values, rows):
+        elif not feature.words and _numbers_rows(columns[name].values[every.order], every):
             found[name] = "numbers the rows or the episodes"
         elif (told := _tells_action(feature, rows, decisions.action)) is None:
             suspects[name] = feature

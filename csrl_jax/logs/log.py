@@ -234,12 +234,13 @@ def read_log(
     seen = observations.read(columns, opened, asked, states, rows, decisions)
 
     kept = kept[rows.order]
-    last = (rows.last | ~np.roll(kept, -1))[kept]
+    dropped, last = int((~kept).sum()), (rows.last | ~np.roll(kept, -1))[kept]
+    obs, next_obs = (x[kept] if dropped else x for x in (seen.obs, seen.next_obs))
     return Log(
-        obs=seen.obs[kept],
+        obs=obs,
         action=decisions.action[kept],
         reward=decisions.reward[kept],
-        next_obs=seen.next_obs[kept],
+        next_obs=next_obs,
         terminated=rows.terminated[kept],
         last=last,
         censored=(~rows.terminated & ~seen.known)[kept],
@@ -253,6 +254,6 @@ def read_log(
         left_out={
             name: columns.left_out[name] for name in ("column 1", *columns.names) if name in columns.left_out
         },
-        dropped=int((~kept).sum()),
+        dropped=dropped,
         alphabetical=given is None and opened.actions is None and isinstance(labels[0], str),
     )

@@ -41,7 +41,7 @@ def _values(column: pd.Series, words: Sequence[str], table: Table) -> np.ndarray
     return values
 
 
-def _feature(column: pd.Series, table: Table, told: Columns | None, rows: Episodes) -> Feature:
+def _feature(column: pd.Series, table: Table, told: Columns | None) -> Feature:
     twin = table.columns.get(f"next_{key(column.name)}")
     if told is not None:
         words = told.categories.get(str(column.name), ())
@@ -52,7 +52,7 @@ def _feature(column: pd.Series, table: Table, told: Columns | None, rows: Episod
         words = cells.words(both, declared=bool(getattr(both.dtype, "ordered", False)))
     else:
         words = ()
-    return Feature(_values(column, words, table)[rows.order], words)
+    return Feature(_values(column, words, table), words)
 
 
 def _is_state(column: pd.Series, states: Any, lone: bool) -> bool:
@@ -72,7 +72,7 @@ def _chosen(table: Table, rows: Episodes, decisions: Decisions, states: Any) -> 
         if reason and not _is_state(column, states, len(left()) == 1):
             table.leave_out(column.name, reason)
     columns = left()
-    features = {str(column.name): _feature(table.shown(column), table, None, rows) for column in columns}
+    features = {str(column.name): _feature(table.shown(column), table, None) for column in columns}
     if not table.trusted:
         numbered = [x.name for x in columns if _is_state(x, states, len(columns) == 1)]
         for name, reason in leaks.find(features, rows, decisions, numbered).items():
@@ -115,7 +115,7 @@ def read(
         features = _chosen(table, rows, decisions, states)
     else:
         taken = [table.shown(table.take(name, "features")) for name in asked]
-        features = {str(column.name): _feature(column, table, told, rows) for column in taken}
+        features = {str(column.name): _feature(column, table, told) for column in taken}
     if states and len(features) != 1:
         raise InputError(f"`states` is for a log with one feature column, and this has {len(features)}.")
     if not features:
@@ -126,22 +126,20 @@ def read(
         twins = [table.shown(table.take(f"next_{name}", "features")) for name in features]
     for name in set(table.columns) - set(map(key, features)):
         table.left_out[str(table.columns[name].name)] = "is not in `features`"
-    given = [
-        _values(twin, x.words, table)[rows.order] for twin, x in zip(twins, features.values(), strict=False)
-    ]
+    given = [_values(twin, x.words, table) for twin, x in zip(twins, features.values(), strict=False)]
     categories = {name: feature.words for name, feature in features.items() if feature.words}
     count = None
     if len(features) == 1 and states is not False and (states or not categories):
-        lone = [column.iloc[rows.order] for column in (everything[key(*features)], *twins)]
-        count = _count_states(lone, now + given, states)
+        count = _count_states([everything[key(*features)], *twins], now + given, states)
 
     def stack(values: Sequence[np.ndarray]) -> np.ndarray:
-        return np.nan_to_num(values[0]).astype(np.int32) if count else np.stack(values, 1, dtype=np.float32)
+        flat = np.nan_to_num(values[0]).astype(np.int32) if count else np.stack(values, 1, dtype=np.float32)
+        return flat[rows.order]
 
     obs = stack(now)
     next_obs, known = obs[np.arange(len(obs)) + ~rows.last], ~rows.last
     if twins:
-        present = ~np.isnan(given).all(0)
+        present = ~np.all([np.isnan(x) for x in given], 0)[rows.order]
         next_obs[present], known = stack(given)[present], known | present
     gaps = np.atleast_1d(np.isnan(obs).any(0) | np.isnan(next_obs).any(0))
     optional = [

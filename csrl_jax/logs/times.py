@@ -11,22 +11,26 @@ from csrl_jax.logs.table import spelt
 DATES = {"dmy": "day", "mdy": "month", "ymd": "year"}
 """The orders in which a date's parts may be written, and the part that comes first in each."""
 _NEED = "it must be a number, a date with its year, a time such as 14:05, or a count such as 'week 2'"
-_CLOCK = r"(?i)[:T]?(?<![\d+])(\d{1,3}):(\d\d)(?::(\d\d(?:\.\d+)?))?(?:\s*([ap])\.?m\b\.?)?"
+_CLOCK = r"(?i)[:T]?(?<![\d+])(\d{1,3})(?::(\d\d)(?::(\d\d(?:\.\d+)?))?|(?= ?[ap]\.?m\b))"
+_CLOCK += r"(?:\s*([ap])\.?m\b\.?)?"
 _ZONE = r"@\s*(?:Z|UTC|GMT|[A-Z]{2,4}T(?=\s*(?:\d{4})?$))?(?P<offset>[+-]\d\d(?::?\d\d)?)?"
 _COUNT = r"^(?P<before>\D*?)(?P<number>(?:(?<!\S)-)?\d+(?:\.\d+)?)(?P<after>\D*)$"
 _HAS_YEAR = r"\d{4}|\d+\D+\d+\D+\d|[A-Za-z]{3}\D*\d+\D+\d|\d\W*[A-Za-z]{3,}\W*\d"
 _MIDNIGHT = "its episode may cross midnight. Add the dates, or give `step=None` if the rows are in order"
+_CHUNK = 20_000
 _HOUR, _YEAR = 3600, 365 * 86400
 
 
 def _seconds(text: pd.Series) -> np.ndarray:
     """The time of day in each cell, or NaN."""
+    if len(text) > _CHUNK:  # each match is kept as Python strings
+        return np.concatenate([_seconds(text.iloc[n : n + _CHUNK]) for n in range(0, len(text), _CHUNK)])
     parts = text.str.extract(_CLOCK)
     hour, minute, second = (parts[n].astype("Float64").to_numpy(float, na_value=np.nan) for n in range(3))
     half = parts[3].fillna("").str.lower().to_numpy(object)
     return (
         _HOUR * np.where(half == "", hour, hour % 12 + 12 * (half == "p"))
-        + 60 * minute
+        + 60 * np.nan_to_num(minute)
         + np.nan_to_num(second)
     )
 
@@ -63,19 +67,27 @@ def _epoch(read: pd.Series) -> np.ndarray:
 def _readings(text: pd.Series, dates: str | None) -> dict[str, np.ndarray]:
     """Seconds, or NaN, under each order of day, month and year that the dates may have."""
     # pandas reads dates in free spelling one by one, so it is given each day once, without its times.
-    codes, found = pd.factorize(text.str.replace(_CLOCK, "@", n=1, regex=True))
-    offset = "1970-01-01T00:00" + pd.Series(found).str.extract(_ZONE).offset.fillna("Z")
+    known: dict[str, int] = {}
+    time = re.compile(_CLOCK)
+    codes = np.fromiter((known.setdefault(time.sub("@", cell, 1), len(known)) for cell in text), int)
+    found = pd.Series(list(known), dtype="string")
+    offset = "1970-01-01T00:00" + found.str.extract(_ZONE).offset.fillna("Z")
     clock = _epoch(pd.to_datetime(offset, format="ISO8601", utc=True, errors="coerce"))[codes]
     clock += np.nan_to_num(_seconds(text))
-    days = pd.Series(found).str.replace(_ZONE, " ", regex=True).str.strip(" ,")
+    days = found.str.replace(_ZONE, " ", regex=True).str.strip(" ,")
     days = days.where(days.str.contains(_HAS_YEAR), "")
-    first = days.str.extract(r"(?<!\d)(\d\d?)[-/. ]+\d\d?[-/. ]+\d")[0].astype(float)
+    first = (
+        days.str.extract(r"(?<!\d)(\d\d?)[-/. ]+\d\d?[-/. ]+\d")[0]
+        .astype("Float64")
+        .to_numpy(float, na_value=np.nan)
+    )
+    short = ~np.isnan(first)
     readings = {}
-    for order in [dates] if dates else DATES if first.notna().any() else ["ymd"]:
+    for order in [dates] if dates else DATES if short.any() else ["ymd"]:
         options = {"dayfirst": order == "dmy", "yearfirst": order == "ymd"}
         usual, own = (
             pd.to_datetime(days.where(rows, ""), format="mixed", utc=True, errors="coerce", **given)
-            for rows, given in ((first.isna(), {}), (first.notna(), options))
+            for rows, given in ((~short, {}), (short, options))
         )
         # pandas takes another order for a date that does not fit the one that it was given.
         fits = getattr(own.dt, DATES[order]) % 100 == first
@@ -106,17 +118,27 @@ def moments(column: pd.Series, episode: np.ndarray, decimal: str | None, dates: 
     """Numbers that sort each episode's rows as the steps, dates or times of day do."""
     cells.refuse(column, cells.is_blank(column), _NEED)
     if cells.is_numeric(column):
-        _check_hours(column, column.to_numpy(float), episode)
+        _check_hours(column, values := column.to_numpy(float), episode)
+        if ((values > 1e6) & (values < 32e6) & (abs(values % 1e4 - 2000) < 100)).all():  # such as 31122024
+            codes, found = pd.factorize(values)
+            text = pd.Series(
+                [f"{x // 1e6:.0f}/{x // 1e4 % 100:.0f}/{x % 1e4:.0f}" for x in found], dtype="string"
+            )
+            return _dates(column, codes, text, episode, dates)
     if column.dtype.kind in "biufmM" or getattr(column.dtype, "ordered", False):
         return pd.factorize(column, sort=True)[0]
     codes, text = cells.distinct(column)
     if text.str.match(r"\d{4}-\d\d-\d\d").all():
         if (read := pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")).notna().all():
             return pd.factorize(read, sort=True)[0][codes]
+    elif text.str.fullmatch(r"\d{4}[- ]?[WQ]\d\d?").all() and text.str.extract(r"([WQ])")[0].nunique() == 1:
+        return (100 * text.str[:4].astype(int) + text.str.extract(r"(\d+)$")[0].astype(int)).to_numpy()[codes]
     elif text.str.fullmatch(_CLOCK).all():
         _check_midnight(column, seconds := _seconds(text)[codes], episode)
         return seconds
-    elif not cells.holds_words(column, decimal) and not text.str.contains(r"\d[-/.]\d+[-/.]\d+$").all():
+    elif text.str.contains(r"\d[-/.]\d+[-/.]\d+$|\d:\d\d").all():
+        pass
+    elif not cells.holds_words(column, decimal):
         cells.refuse(column, np.isnan(values := cells.numbers(column, decimal, _NEED)), _NEED)
         return values
     else:

@@ -66,6 +66,8 @@ def test_labels_taken_from_the_log(cells, labels):
         ({"reward": [0, 52000, -99, 800]}, 2, "Row 2.*code"),
         ({"reward": [0, 1, 999, 1]}, 2, "Row 2.*code"),
         ({"episode": ["7", "007", "7"], "step": [0, 1, 2]}, 2, "Row 1.*another way"),
+        ({"episode": ["1.23457E+17"] * 2, "step": [0, 1]}, 2, "Row 0.*rounded this id"),
+        ({"probability": [0.3] * 10}, 2, "cannot hold"),
         ({"episode": [1, 1]}, 2, "`step=None`"),
         ({"PatientID": [1, 2, 1], "visit_id": [1, 2, 3]}, 2, "ids repeat in 'PatientID'"),
         ({"step": [0, 1]}, 2, "the column 'step'"),
@@ -98,6 +100,8 @@ def test_numbers_that_only_look_like_codes():
         (["F", "F", "M"], [0, 0, 1], ("F", "M")),
         (["T", "N", "T"], [1, 0, 1], ("N", "T")),
         (["yes", "no", "maybe"], [2, 1, 0], ("maybe", "no", "yes")),
+        (["+", "-", "?"], [0, 1, np.nan], ("+", "-")),
+        (["3", "-", "4"], [3, np.nan, 4], None),
         (["Y", "n", "."], [1, 0, np.nan], None),
         (["none", "mild", "N/A"], [1, 0, np.nan], ("mild", "none")),
         (["New York", "newyork", "New York", "Bath."], [1, 1, 1, 0], ("Bath.", "New York")),
@@ -149,13 +153,18 @@ def test_a_lone_column_numbers_states_only_if_it_says_so():
         ["01/01/2024", "02/01/2024", "03/01/2024"],  # either reading gives this order
         ["2024-03-30 23:00:00 CET", "2024-03-31 09:00:00 CEST", "2024-04-01 08:00:00 CEST"],
         ["Sun Dec 31 23:00:00 UTC 2023", "Mon, 1 Jan 2024 09:00:00 GMT", "10:00 OCT 3 2024"],
+        ["2023Q4", "2024Q1", "2024Q2"],
+        ["2023-W52", "2024-W9", "2024-W10"],
+        [31122023, 2012024, 1022024],
+        [20231231, 20240102, 20240201],
+        ["11am", "12pm", "1pm"],
         ["Dec 2023", "Jan 2024", "Feb 2024"],
         ["day -1", "Day 2", "day 10"],
         ["9:30 am", "12:00 pm", "1:15 pm"],
         ["9:30", "23:00", "25:00"],
         pd.Categorical(["start", "middle", "end"], ["start", "middle", "end"], ordered=True),
     ],
-    ids=lambda steps: steps[0],
+    ids=lambda steps: str(steps[0]),
 )
 def test_steps_in_any_usual_spelling(steps):
     shuffled = pd.DataFrame({"episode": 0, "step": steps, "action": 0, "reward": range(3)}).iloc[[2, 0, 1]]

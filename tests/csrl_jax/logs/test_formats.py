@@ -44,6 +44,7 @@ FILES = {
     "zip": zipped("a/log.csv"),
     "spaces": SPACED,
     "aligned": "".join("  " + line.replace("t ", "t    ") + " \n" for line in SPACED.splitlines()),
+    "NumPy's header": "# " + SPACED,
     "R's row names": frame().to_csv(sep=" ", na_rep="NA").lstrip(),
     "a title with a line break": '"Ward 7,\nby action and reward",,,\n' + TEXT,
     "a long preamble": "# These rows were exported, as they are, from the ward\n" * 50

@@ -123,6 +123,13 @@ def test_a_noisy_trace_of_the_outcome_is_shown_up_by_the_randomisation(lengths):
     assert list(read(frame, leave_out=["score"]).columns) == USUAL
 
 
+def test_a_long_log_is_judged_by_a_sample(monkeypatch):
+    monkeypatch.setattr("csrl_jax.logs.leaks._SAMPLE", 1000)
+    frame, by, left, _ = study(people=1500)
+    log = read(frame.assign(a=left, b=by.reward.cumsum(), c=frame.episode + 7, d=by.reward.shift()))
+    assert (list(log.columns), len(log)) == ([*USUAL, "d"], len(frame))
+
+
 def test_a_column_that_sets_the_chances_is_kept():
     frame, _, _, rng = study(people=3000)
     chance = np.where(frame.x > 1, 0, np.where(frame.mood == "low", 0.9, 0.25))
