@@ -4,7 +4,7 @@ import difflib
 import itertools
 import re
 from collections.abc import Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ import pandas as pd
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.names import key, listed
 from csrl_jax.logs import cells
-from csrl_jax.logs.raw import Source
 from csrl_jax.logs.table import Table
 
 _MOST_FOUND = 50
@@ -101,19 +100,21 @@ def _is_slip(rare: str, usual: str) -> bool:
 
 
 def read(
-    table: Table, name: str, source: Source, given: Sequence[Any] | None, counted: bool
+    table: Table, name: str, own: tuple[Any, ...] | None, given: Sequence[Any] | None, counted: bool
 ) -> tuple[pd.Series, np.ndarray, tuple[Any, ...]]:
-    """The column, each row's index or -1, and the labels. If `counted`, the user gave only their count."""
+    """The column, each row's index or -1, and the labels.
+
+    `own` are the labels that the source declares. If `counted`, the user gave only their count.
+    """
     raw = table.take(name, "action")
     column, decimal = table.shown(raw), table.decimal
-    if source.actions is not None:
-        own = tuple(range(source.actions) if isinstance(source.actions, int) else source.actions)
+    if own is not None:
         found = _require(column, match(column, own, decimal), own)
         if given is None or (counted and len(given) == len(own)):
             return column, found, own
         places = match(pd.Series(own, dtype=object), given, ".")
         if (places < 0).any():
-            if len(given) != len(own) or not all(isinstance(label, Integral) for label in own):
+            if len(given) != len(own):
                 raise InputError(
                     f"The log's own actions are {listed(own)}, and `actions` is {listed(given)}."
                 )
@@ -122,9 +123,7 @@ def read(
     labels = tuple(given or _found(column, decimal))
     found = match(column, labels, decimal)
     if (found == -2).any():
-        # A statistics package's codes may have been given for its words, and a program may log indices.
-        other = match(
-            table.codes(raw).where(column.notna()), range(len(labels)) if source.numbered else labels, decimal
-        )
+        # A statistics package's codes may have been given for its words.
+        other = match(table.codes(raw).where(column.notna()), labels, decimal)
         found = found if (other == -2).any() else other
     return column, _require(column, found, labels), labels

@@ -50,7 +50,7 @@ def read(dataset: Any) -> Source:
             if np.shape(leaf)[:1] != (steps + 1,):
                 raise InputError(f"A log's observations must be numbers, and these are {observations}.")
             if number == 0:
-                check_room("this dataset", 8 * leaf[0].size * dataset.total_steps)
+                check_room("this dataset", rows=dataset.total_steps, columns=2 * leaf[0].size)
             for entry, values in enumerate(leaf.reshape(steps + 1, -1).T):
                 column = name if leaf.ndim == 1 else f"{name}_{entry}"
                 columns |= {column: values[:-1], f"next_{column}": values[1:]}
@@ -61,5 +61,5 @@ def read(dataset: Any) -> Source:
     frame = pd.DataFrame({name: np.concatenate(values) for name, values in parts.items()})
     numbered = type(observations).__name__ == "Discrete" and observations.start >= 0
     states = int(observations.start + observations.n) if numbered else False
-    labels = range(int(actions.start), int(actions.start + actions.n))
-    return Source(from_one(frame), numbered=True, actions=labels, states=states)
+    labels = tuple(range(int(actions.start), int(actions.start + actions.n)))
+    return Source(from_one(frame), trusted=True, actions=labels, states=states)

@@ -69,7 +69,7 @@ def _refuse_misfits(path: Path, records: Any, start: int, least: int, most: int)
             )
 
 
-def _read_text(path: Path, file: IO[str], request: Request) -> Source:
+def _read_text(path: Path, file: IO[str], size: int, request: Request) -> Source:
     separator = request.separator or _separator(file, request)
     reader = _records(file, separator)
     head = [(row, reader.line_num) for row in itertools.islice(reader, _HEAD)]
@@ -84,6 +84,9 @@ def _read_text(path: Path, file: IO[str], request: Request) -> Source:
         header = (
             header[1:] if separator == " " and not bare else [bare or "#", *header[1:]]
         )  # as NumPy writes it
+    if body:
+        length = sum(len(cell) + 1 for row in body for cell in row) / len(body)
+        check_room(path, rows=int(size / length), columns=len(header))
     labels = {key(request.names.get(role)) for role in ("episode", "action")}
     values = [place for place, name in enumerate(header) if key(name) not in labels]
     decimal = request.decimal or cells.decimal_mark(
@@ -121,14 +124,14 @@ def _read_text(path: Path, file: IO[str], request: Request) -> Source:
     return Source(frame.set_axis([*header, ""], axis=1), decimal=decimal)
 
 
-def text(path: Path, file: IO[bytes], request: Request) -> Source:
-    """A file of separated values."""
+def text(path: Path, file: IO[bytes], size: int, request: Request) -> Source:
+    """A file of separated values, which has `size` bytes."""
     encoding = request.encoding or "utf-8-sig"
     try:
         with io.TextIOWrapper(file, encoding) as lines, warnings.catch_warnings():
             warnings.simplefilter("error", pd.errors.ParserWarning)
             warnings.simplefilter("ignore", pd.errors.DtypeWarning)
-            return _read_text(path, lines, request)
+            return _read_text(path, lines, size, request)
     except (UnicodeError, LookupError) as error:
         raise InputError(
             f"Cannot read {path} as {encoding} text ({error}). Save it as UTF-8, or give its `encoding`. "

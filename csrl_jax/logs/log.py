@@ -219,19 +219,19 @@ def read_log(
     columns = Table(opened, decimal, _optional_names("na_values", na_values))
 
     counted = isinstance(actions, numbers.Integral)
-    acted, taken, labels = labelling.read(columns, action, opened, given, counted)
+    acted, taken, labels = labelling.read(columns, action, opened.actions, given, counted)
     paid, rewards = outcomes.rewards(columns, reward, na_values is None)
     for name in _optional_names("leave_out", leave_out):
         if key(name) not in map(key, columns.left_out):  # a twin goes with its column
             columns.leave_out(columns.find(name, "leave_out").name, "is in `leave_out`")
-    rows = episodes.read(columns, episode, step, dates, set(map(key, asked or opened.columns or ())))
+    rows = episodes.read(columns, episode, step, dates, set(map(key, asked or ())))
     kept = outcomes.complete(acted, taken, labels, paid, rewards, rows, drop_missing)
     chance = chances.read(columns, probability, acted, labels, taken, kept)
     logger = _logger(columns)[rows.order]
     decisions = Decisions(
         taken[rows.order], rewards[rows.order], None if chance is None else chance[rows.order]
     )
-    seen = observations.read(columns, opened, asked, states, rows, decisions)
+    seen = observations.read(columns, asked, opened.states if states is None else states, rows, decisions)
 
     kept = kept[rows.order]
     dropped, last = int((~kept).sum()), (rows.last | ~np.roll(kept, -1))[kept]

@@ -13,7 +13,6 @@ from csrl_jax.base.names import key
 from csrl_jax.logs import cells, leaks
 from csrl_jax.logs.episodes import Episodes
 from csrl_jax.logs.leaks import Decisions, Feature
-from csrl_jax.logs.raw import Source
 from csrl_jax.logs.table import Table, spelt
 
 _STATE = re.compile(r"s|(?:state|obs|observation)(?:_(?:id|index|no|number))?")
@@ -34,20 +33,18 @@ class Observations(NamedTuple):
 
 
 def _values(column: pd.Series, words: Sequence[str], table: Table) -> np.ndarray:
-    if words and not (table.trusted and cells.is_numeric(column)):
+    if words:
         return cells.places(column, words)
     values = cells.numbers(column, table.decimal, _NEED)
     cells.refuse(column, np.abs(values) > cells.LARGEST, _NEED)
     return values
 
 
-def _feature(column: pd.Series, table: Table, told: Columns | None) -> Feature:
+def _feature(column: pd.Series, table: Table) -> Feature:
     twin = table.columns.get(f"next_{key(column.name)}")
-    if told is not None:
-        words = told.categories.get(str(column.name), ())
-    elif leaks.holds_dates(column):
+    if leaks.holds_dates(column):
         raise InputError(f"The feature {column.name!r} holds dates. Turn them into numbers, such as days.")
-    elif cells.holds_words(column, table.decimal):
+    if cells.holds_words(column, table.decimal):
         both = column if twin is None else pd.concat([column, table.shown(twin)])
         words = cells.words(both, declared=bool(getattr(both.dtype, "ordered", False)))
     else:
@@ -72,7 +69,7 @@ def _chosen(table: Table, rows: Episodes, decisions: Decisions, states: Any) -> 
         if reason and not _is_state(column, states, len(left()) == 1):
             table.leave_out(column.name, reason)
     columns = left()
-    features = {str(column.name): _feature(table.shown(column), table, None) for column in columns}
+    features = {str(column.name): _feature(table.shown(column), table) for column in columns}
     if not table.trusted:
         numbered = [x.name for x in columns if _is_state(x, states, len(columns) == 1)]
         for name, reason in leaks.find(features, rows, decisions, numbered).items():
@@ -101,21 +98,15 @@ def _count_states(columns: Sequence[pd.Series], values: Sequence[np.ndarray], st
 
 
 def read(
-    table: Table,
-    source: Source,
-    asked: Sequence[str] | None,
-    states: Any,
-    rows: Episodes,
-    decisions: Decisions,
+    table: Table, asked: Sequence[str] | None, states: Any, rows: Episodes, decisions: Decisions
 ) -> Observations:
-    """Take the observation's columns: those `asked` for, the source's own, or else all that are fit."""
-    told, everything = source.columns, dict(table.columns)
-    states = source.states if states is None else states
-    if (asked := asked or told) is None:
+    """Take the observation's columns: those `asked` for, or else all that are fit."""
+    everything = dict(table.columns)
+    if asked is None:
         features = _chosen(table, rows, decisions, states)
     else:
         taken = [table.shown(table.take(name, "features")) for name in asked]
-        features = {str(column.name): _feature(column, table, told) for column in taken}
+        features = {str(column.name): _feature(column, table) for column in taken}
     if states and len(features) != 1:
         raise InputError(f"`states` is for a log with one feature column, and this has {len(features)}.")
     if not features:
@@ -142,7 +133,5 @@ def read(
         present = ~np.all([np.isnan(x) for x in given], 0)[rows.order]
         next_obs[present], known = stack(given)[present], known | present
     gaps = np.atleast_1d(np.isnan(obs).any(0) | np.isnan(next_obs).any(0))
-    optional = [
-        name for name, gap in zip(features, gaps, strict=True) if gap or (told and name in told.optional)
-    ]
+    optional = [name for name, gap in zip(features, gaps, strict=True) if gap]
     return Observations(obs, next_obs, known, Columns(features, categories, optional), count)

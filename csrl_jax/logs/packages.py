@@ -40,7 +40,7 @@ def parquet(path: Path) -> Source:
 
     try:
         shape = reader.read_metadata(path)
-        check_room(path, 8 * shape.num_rows * shape.num_columns)
+        check_room(path, rows=shape.num_rows, columns=shape.num_columns)
         frame = reader.read_table(path).to_pandas(ignore_metadata=True)
     except ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file: {error}") from None
@@ -54,7 +54,7 @@ def statistics(path: Path, request: Request) -> Source:
     options = {"encoding": request.encoding} if request.encoding and read is not readstat.read_por else {}
     try:
         shape = read(str(path), metadataonly=True, **options)[1]
-        check_room(path, max(path.stat().st_size, 8 * (shape.number_rows or 0) * shape.number_columns))
+        check_room(path, path.stat().st_size, rows=shape.number_rows or 0, columns=shape.number_columns)
         frame, described = read(str(path), dates_as_pandas_datetime=True, **options)
     except (readstat.ReadstatError, readstat.PyreadstatError, UnicodeError) as error:
         raise InputError(f"Cannot read {path}: {error}. If its text is at fault, give `encoding`.") from None

@@ -1,37 +1,32 @@
 """What the readers of logs share: what they are asked, and what they hand over."""
 
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from csrl_jax.base import resources
-from csrl_jax.base.columns import Columns
 from csrl_jax.base.errors import InputError
 
-BYTES_PER_BYTE = 6
-"""About how much memory reading takes, for each byte of an uncompressed table."""
+BYTES_PER_BYTE, _BYTES_PER_ROW, _BYTES_PER_CELL = 6, 250, 24
+"""About how much memory reading takes: by the size of an uncompressed file, or by its rows and cells."""
 
 
 class Source(NamedTuple):
     """Raw cells. The frame's index is the row that an error names.
 
     Attributes:
-        numbered: a program wrote it, so whole numbers in the action column may be indices into the
-            labels, and its columns are not searched for leaks or slips.
+        trusted: a program wrote it, so its columns are not searched for leaks or slips.
         actions, states: what the source itself says, in the terms of `read_log`.
-        columns: the observation's columns, if the source knows them. They are then used as they are,
-            and a column of words may hold either the words or their indices.
         value_labels: by column, the words that a statistics package shows for its codes.
         decimal: the decimal mark, if the source shows it.
     """
 
     frame: pd.DataFrame
-    numbered: bool = False
-    actions: Sequence[Any] | int | None = None
+    trusted: bool = False
+    actions: tuple[Any, ...] | None = None
     states: int | bool | None = None
-    columns: Columns | None = None
     value_labels: Mapping[str, Mapping[Any, str]] | None = None
     decimal: str | None = None
 
@@ -46,11 +41,12 @@ class Request(NamedTuple):
     encoding: str | None
 
 
-def check_room(what: object, size: int) -> None:
-    """Refuse a table of `size` bytes, uncompressed, if reading it would not fit in memory."""
-    if (needed := BYTES_PER_BYTE * size) > (free := resources.host_bytes()):
+def check_room(what: object, size: int = 0, *, rows: int = 0, columns: int = 0) -> None:
+    """Refuse a table of `size` unpacked bytes, or of this shape, if reading it would not fit in memory."""
+    needed = max(BYTES_PER_BYTE * size, rows * (_BYTES_PER_ROW + _BYTES_PER_CELL * columns))
+    if needed > (free := resources.host_bytes()):
         raise InputError(
-            f"Reading {what} needs at least {resources.gibibytes(needed)}, and {resources.gibibytes(free)} "
+            f"Reading {what} needs about {resources.gibibytes(needed)}, and {resources.gibibytes(free)} "
             "is free. Use a sample of its episodes."
         )
 

@@ -33,6 +33,7 @@ def open_source(source: Any, request: Request) -> Source:
             "`table` names a sheet of a workbook or an object in an R file, and this is neither."
         )
     if isinstance(source, pd.DataFrame):
+        check_room("this data frame", rows=len(source), columns=source.shape[1])
         named = [name for name in source.index.names if name is not None and name not in source.columns]
         return Source(source.reset_index(named) if named else source)
     if hasattr(source, "iterate_episodes"):
@@ -57,7 +58,8 @@ def _file(path: Path, request: Request) -> Source:
         start = file.read(4)
         # Seeking in a packed file unpacks it, and keeps nothing. It stops at the end.
         limit = resources.host_bytes() // BYTES_PER_BYTE + 1
-        check_room(path, path.stat().st_size if isinstance(file, io.BufferedReader) else file.seek(limit))
+        size = path.stat().st_size if isinstance(file, io.BufferedReader) else file.seek(limit)
+        check_room(path, size)
         file.seek(0)
         if suffix in _R_FILES:
             return packages.r_file(path, file, request)
@@ -65,7 +67,7 @@ def _file(path: Path, request: Request) -> Source:
             return packages.parquet(path)
         if start.startswith(b"\x80"):
             raise InputError(f"{path} is a pickle, which could run code. Save the log as CSV or Parquet.")
-        return grids.text(path, file, request)
+        return grids.text(path, file, size, request)
 
 
 @contextlib.contextmanager

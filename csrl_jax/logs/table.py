@@ -30,7 +30,7 @@ class Table:
     def __init__(self, source: Source, decimal: str | None, na_values: Sequence[Any]) -> None:
         self.columns: dict[str, pd.Series] = {}
         self.left_out: dict[str, str] = {}
-        self.trusted = source.numbered or source.columns is not None
+        self.trusted = source.trusted
         self._na_values = na_values
         self._labels = {key(name): words for name, words in (source.value_labels or {}).items()}
         filled = np.zeros(len(source.frame), bool)

@@ -80,6 +80,15 @@ def test_a_packed_file_is_measured_as_it_unpacks(read_text, monkeypatch):
         read_text(gzip.compress(TEXT.encode() * 10**4))
 
 
+def test_short_rows_are_counted_before_they_are_read(read_text, monkeypatch):
+    monkeypatch.setattr("csrl_jax.base.resources.host_bytes", lambda: 10**6)
+    assert len(read_text("action,reward\n" + "0,1\n1,0\n" * 1000)) == 2000
+    with pytest.raises(csrl.InputError, match="is free"):
+        read_text("action,reward\n" + "0,1\n1,0\n" * 10**4)
+    with pytest.raises(csrl.InputError, match="is free"):
+        csrl.read_log(pd.DataFrame({"action": [0, 1] * 10**4, "reward": 0}))
+
+
 def test_a_workbook(tmp_path):
     with pd.ExcelWriter(path := tmp_path / "log.XLSX", engine="openpyxl") as book:
         pd.DataFrame({"Read me": ["age", "action", "reward"]}).to_excel(book, sheet_name="notes")
