@@ -7,11 +7,21 @@ import numpy as np
 
 from csrl_jax.logs.log import Log
 from csrl_jax.rules.sets import UNRESTRICTED, Restrictions
-from csrl_jax.screening.crossfit import Estimate
-from csrl_jax.screening.evaluation import Problem
+from csrl_jax.screening.intervals import Estimate
+from csrl_jax.screening.rows import Rows
 
-TOO_LITTLE_DATA = "too little data"
 _CHANGES = 5
+_LEAST_EPISODES = 10
+"""A change that concerns fewer is not described, since its typical values could be one person's."""
+
+
+class Masks(NamedTuple):
+    """By point: each rule inside the hard mask `bool[K, P, A]`, that mask `bool[P, A]`, and two `bool[K, P]`."""
+
+    allowed: np.ndarray
+    legal: np.ndarray
+    binds: np.ndarray
+    empty: np.ndarray
 
 
 class Change(NamedTuple):
@@ -20,18 +30,19 @@ class Change(NamedTuple):
     Attributes:
         share: of all logged decisions.
         states: the commonest numbered states in which it does so.
-        columns: for measurements, the most distinctive columns: each name, median there, and overall median.
+        columns: for measurements, the most distinctive columns: each name, and its typical value there
+            and overall. For words, the second is the commonest word there and the third is None.
     """
 
     usual: Any
     instead: Any
     share: float
     states: list[int]
-    columns: list[tuple[str, float, float]]
+    columns: list[tuple[str, Any, float | None]]
 
 
 class Finding(NamedTuple):
-    """One restriction. Shares are of the logged decisions; the other numbers are those of `Estimate`.
+    """One restriction. Shares are of the logged decisions.
 
     Attributes:
         followed: the share that it allows, among those at which it binds.
@@ -49,19 +60,7 @@ class Finding(NamedTuple):
     departs: float
     mix: np.ndarray
     changes: list[Change]
-    gain: float
-    low: float
-    high: float
-    value_error: float
-    effective_episodes: float
-    unsupported: float
-    shortfall: str
-
-    @property
-    def verdict(self) -> str:
-        if self.shortfall:
-            return TOO_LITTLE_DATA
-        return "better" if self.low > 0 else "worse" if self.high < 0 else "unclear"
+    estimate: Estimate
 
 
 class Findings(NamedTuple):
@@ -70,60 +69,71 @@ class Findings(NamedTuple):
     Attributes:
         hard: the hard mask's description; None if there is no such mask.
         illegal: the share of logged decisions that the hard mask forbids.
-        horizon, limited: as in `Problem`.
     """
 
     practice: float
     rules: list[Finding]
     hard: str | None
     illegal: float
-    horizon: int
-    limited: bool
 
     @property
-    def recommended(self) -> Finding:
-        """The first of the highest lower bounds. The first restriction counts as 0 if it has none."""
-        first, *others = self.rules
-        lows = np.nan_to_num([rule.low for rule in others], nan=-np.inf)
-        return self.rules[int(np.argmax([np.nan_to_num(first.low), *lows]))]
+    def recommended(self) -> Finding | None:
+        """The first of the highest lower bounds, if any is above zero."""
+        better = [rule for rule in self.rules if rule.estimate.verdict == "better"]
+        return max(better, key=lambda rule: rule.estimate.low, default=None)
 
 
-def _changes(log: Log, usual: np.ndarray, taken: np.ndarray) -> list[Change]:
+def _telling(log: Log, there: np.ndarray, everywhere: np.ndarray) -> list[tuple[str, Any, float | None]]:
+    found: list[tuple[float, tuple[str, Any, float | None]]] = []
+    for name, *both in zip(log.columns, there.T, everywhere.T, strict=True):
+        here, overall = (x[~np.isnan(x)] for x in both)
+        if len(here) < max(_LEAST_EPISODES, len(there) / 2):
+            continue
+        if words := log.columns.categories.get(name):
+            word = np.bincount(here.astype(int)).argmax()
+            found.append((2 * (np.mean(here == word) - np.mean(overall == word)), (name, words[word], None)))
+        else:
+            typical = float(np.median(here))
+            rank = (np.mean(overall < typical) + np.mean(overall <= typical)) / 2
+            distance = 2.5 * abs(rank - 0.5) * (typical != np.median(overall))
+            found.append((distance, (name, typical, float(np.median(overall)))))
+    return [said for distance, said in sorted(found, key=lambda each: -each[0])[:2] if distance >= 0.25]
+
+
+def _changes(rows: Rows, sample: np.ndarray, usual: np.ndarray, taken: np.ndarray) -> list[Change]:
+    log, obs, episode = rows.log, rows.obs[rows.point[sample]], rows.episode[sample]
     pairs = np.where(usual == taken, -1, usual * len(log.actions) + taken)
     kinds, counts = np.unique(pairs[pairs >= 0], return_counts=True)
-    sample, changes = log.obs[:: 1 + len(log) // 20_000], []
+    changes = []
     for kind in kinds[np.argsort(-counts, kind="stable")[:_CHANGES]]:
-        there, states, columns = log.obs[pairs == kind], [], []
+        there, states, columns = obs[pairs == kind], [], []
+        if len(np.unique(episode[pairs == kind])) < _LEAST_EPISODES:
+            continue
         if log.states:
             seen, visits = np.unique(there, return_counts=True)
             states = seen[np.argsort(-visits, kind="stable")].tolist()
         else:
-            here, overall = np.median(there, 0), np.median(sample, 0)
-            distance = np.abs(here - overall) / np.maximum(sample.std(0, dtype=float), 1e-30)
-            telling = [c for c in np.argsort(-distance)[:2] if distance[c] >= 0.25]
-            columns = [(log.columns[c], float(here[c]), float(overall[c])) for c in telling]
+            columns = _telling(log, there, obs)
         before, after = divmod(int(kind), len(log.actions))
-        changes.append(
-            Change(log.actions[before], log.actions[after], len(there) / len(log), states, columns)
-        )
+        changes.append(Change(log.actions[before], log.actions[after], len(there) / len(obs), states, columns))
     return changes
 
 
 def collect(
-    problem: Problem,
+    rows: Rows,
     rules: Restrictions,
+    masks: Masks,
     estimates: Sequence[Estimate],
     *,
-    allowed: np.ndarray,
-    legal: np.ndarray,
-    binds: np.ndarray,
-    empty: np.ndarray,
+    practice: float,
+    sample: np.ndarray,
+    usual: np.ndarray,
+    policies: np.ndarray,
 ) -> Findings:
-    """The masks are by point: `allowed: bool[K, P, A]`, `legal: bool[P, A]`, and two of `bool[K, P]`."""
-    log, point = problem.log, problem.features.point
-    usual, found = problem.features.probabilities.argmax(1)[point], []
+    """At a `sample: int[M]` of the rows, `usual: int[M]` and `policies: int[K, M]` are the actions."""
+    found = []
     for k, (name, rule, estimate) in enumerate(zip(rules.names, rules.rules, estimates, strict=True)):
-        obeyed, bound, taken = allowed[k, point, log.action], binds[k, point], estimate.policy[point]
+        obeyed, bound = masks.allowed[k, rows.point, rows.action], masks.binds[k, rows.point]
         described = rule.description if rule else ""
         found.append(
             Finding(
@@ -132,18 +142,12 @@ def collect(
                 binds=float(bound.mean()),
                 obeyed=float(obeyed.mean()),
                 followed=float(obeyed[bound].mean()) if bound.any() else np.nan,
-                empty=float(empty[k, point].mean()),
-                departs=float((taken != usual).mean()),
-                mix=np.bincount(taken, minlength=len(log.actions)) / len(log),
-                changes=_changes(log, usual, taken),
-                **{field: getattr(estimate, field) for field in Finding._fields if field in Estimate._fields},
+                empty=float(masks.empty[k, rows.point].mean()),
+                departs=float((policies[k] != usual).mean()),
+                mix=np.bincount(policies[k], minlength=len(rows.log.actions)) / len(sample),
+                changes=_changes(rows, sample, usual, policies[k]),
+                estimate=estimate,
             )
         )
-    return Findings(
-        practice=float(log.returns.mean()),
-        rules=found,
-        hard=None if rules.hard is None else rules.hard.description,
-        illegal=float((~legal[point, log.action]).mean()),
-        horizon=problem.horizon,
-        limited=problem.limited,
-    )
+    hard = None if rules.hard is None else rules.hard.description
+    return Findings(practice, found, hard, float((~masks.legal[rows.point, rows.action]).mean()))

@@ -1,14 +1,17 @@
 """Screening rules on a log: the best policy that it supports inside each, and that policy's gain."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from rich.console import Console
+from rich.progress import track
 
 from csrl_jax.base import contexts, resources
 from csrl_jax.base.errors import InputError, check_choice, check_count
@@ -18,28 +21,20 @@ from csrl_jax.policy.greedy import Policy
 from csrl_jax.results import output, tables
 from csrl_jax.rules.check import show
 from csrl_jax.rules.rule import View
-from csrl_jax.rules.sets import Restrictions, as_restrictions
-from csrl_jax.screening import crossfit, improvement, report
-from csrl_jax.screening.evaluation import Problem
-from csrl_jax.screening.features import MOST_CENTRES, Features, Measurements, States
-from csrl_jax.screening.findings import Findings, collect
+from csrl_jax.rules.sets import NAN_ADVICE, Restrictions, as_restrictions
+from csrl_jax.screening import report
+from csrl_jax.screening.crossfit import crossfit
+from csrl_jax.screening.encoding import MOST_WORDS
+from csrl_jax.screening.findings import Findings, Masks
+from csrl_jax.screening.models import Ranking
+from csrl_jax.screening.policies import policy_fields
+from csrl_jax.screening.rows import Rows, arrange
+from csrl_jax.screening.tree import DEEPEST, Tree, grow
 
 LONGEST_EPISODE, MOST_COLUMNS = 10_000, 500
 _CHUNK = 8192
-
-
-@dataclass(frozen=True)
-class _Ranking:
-    """The part of a learner that a `Policy` calls, for restriction k of some fixed scores."""
-
-    scores: Callable[[Any], Array]
-    k: int
-
-    def at_step(self, state: Any, step: Any) -> Any:
-        return state
-
-    def greedy(self, state: Any, obs: Any, allowed: Array) -> Array:
-        return masked_argmax(self.scores(obs)[self.k], allowed)
+_SLOW = 20_000
+"""The rows from which screening takes long enough for a progress bar."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,41 +49,47 @@ class Screening:
     log: Log
     restrictions: Restrictions
     _findings: Findings
-    _scores: Callable[[Any], Array]
+    _rankings: Sequence[Ranking]
+    _rows: Rows
+    _masks: Masks
+    _seed: int
 
     @property
     def practice(self) -> float:
-        """The mean return of the logged episodes."""
+        """The mean return of current practice. Episodes that were cut short count as if they had gone on."""
         return self._findings.practice
 
     @property
     def values(self) -> np.ndarray:
         """`float[K]`: the estimated return of each restriction's policy, or NaN for too little data."""
-        return self.practice + np.array([rule.gain for rule in self._findings.rules])
+        return self.practice + np.array([rule.estimate.gain for rule in self._findings.rules])
 
     @property
     def errors(self) -> np.ndarray:
         """`float[K]`: the standard errors of `values`."""
-        return np.array([rule.value_error for rule in self._findings.rules])
+        return np.array([rule.estimate.value_error for rule in self._findings.rules])
 
     @property
-    def recommended(self) -> str:
-        """The restriction whose gain has the highest lower bound. Without evidence for another, it is `U`."""
-        return self._findings.recommended.name
+    def recommended(self) -> str | None:
+        """Of the restrictions that are shown to help, the one whose gain has the highest lower bound.
+
+        It is None if there is none: keep current practice.
+        """
+        return best.name if (best := self._findings.recommended) else None
 
     def summary(self) -> tables.Table:
         """A row per restriction.
 
         `binds` is the share of logged decisions at which it forbids a legal action, and `obeyed` the
-        share that it allows. `gain` is its policy's return less that of current practice, with a 95%
-        interval from `low` to `high`. `verdict` is better, worse, unclear or too little data.
+        share that it allows. `gain` is its policy's return less that of current practice. The intervals
+        from `low` to `high` all hold together, 95 times in 100. `verdict` is better, worse, unclear or
+        too little data.
         """
-        columns = ["binds", "obeyed", "value", "gain", "low", "high", "verdict"]
         rows = [
-            rule._asdict() | {"rule": rule.name, "value": self.practice + rule.gain, "verdict": rule.verdict}
-            for rule in self._findings.rules
+            rule._asdict() | rule.estimate._asdict() | {"rule": rule.name, "value": value, "verdict": rule.estimate.verdict}
+            for rule, value in zip(self._findings.rules, self.values, strict=True)
         ]
-        return tables.table(rows, ["rule"], columns)
+        return tables.table(rows, ["rule"], ["binds", "obeyed", "value", "gain", "low", "high", "verdict"])
 
     @contexts.true_float32()
     def actions(self, obs: Any) -> Array:
@@ -96,26 +97,50 @@ class Screening:
 
         Where the hard mask allows nothing it gives 0. `policy` reports that case.
         """
-        obs = jnp.asarray(obs)
+        obs = jnp.asarray(self.log.columns.read(obs))
+        if obs.ndim != 1:
+            raise InputError(f"`actions` takes one observation, not {len(obs):,}. Use jax.vmap for many.")
+        obs = obs[0].astype(jnp.int32) if self.log.states else obs
+        scores = {key: ranking(obs, jnp) for key, ranking in {id(x): x for x in self._rankings}.items()}
         allowed = self.restrictions.at_observation(obs, len(self.log.actions))
-        return masked_argmax(self._scores(obs), allowed)
+        return masked_argmax(jnp.stack([scores[id(ranking)] for ranking in self._rankings]), allowed)
 
     def policy(self, restriction: str | None = None) -> Policy:
         """A restriction's policy, by default the recommended one. It gives indices into `log.actions`."""
-        name = self.recommended if restriction is None else restriction
-        check_choice("restriction", name, self.restrictions.names)
-        ranking: Any = _Ranking(self._scores, self.restrictions.names.index(name))
-        example = View(jax.ShapeDtypeStruct(self.log.obs.shape[1:], self.log.obs.dtype))
-        rules, log = self.restrictions.only(name), self.log
-        return Policy(ranking, (), rules, len(log.actions), None, example, 0, log.columns, log.actions)
+        if (name := self.recommended if restriction is None else restriction) is None:
+            raise InputError(
+                "No policy is shown to beat current practice, so keep that. To try one in a trial all the "
+                f"same, name its restriction, as in policy({self.restrictions.names[0]!r})."
+            )
+        ranking = self._rankings[self._index(name)]
+        return Policy(**policy_fields(self.log, ranking, self.restrictions.only(name)))
+
+    def tree(self, restriction: str | None = None, *, depth: int = 2) -> Tree:
+        """The best decision tree inside the hard mask and a restriction, by default `U`.
+
+        It has at most `depth` levels of splits, from 0 to 4. Three fifths of the episodes choose it,
+        and the others give its gain.
+        """
+        check_count("depth", depth, 0)
+        if depth > DEEPEST:
+            raise InputError(f"A tree that can be read has a depth of at most {DEEPEST}, not {depth}.")
+        k = 0 if restriction is None else self._index(restriction)
+        rules = self.restrictions.only(self.restrictions.names[k])
+        return grow(self._rows, rules, self._masks.allowed[k], self._masks.binds[k], depth, self._seed)
 
     def report(self, path: str | os.PathLike[str], *, outcome: str = "total reward") -> None:
         """Write one HTML page for a domain expert. `outcome` says what an episode's return measures."""
-        output.write(path, report.render(self._findings, self.log, outcome).encode())
+        output.write(path, report.render(self._findings, self._rows, self.tree(self.recommended), outcome).encode())
+
+    def _index(self, name: str) -> int:
+        check_choice("restriction", name, self.restrictions.names)
+        return self.restrictions.names.index(name)
 
     def __repr__(self) -> str:
-        practice = tables.number(self.practice)
-        return f"{self.summary()!r}\n\nCurrent practice: {practice}. Recommended: {self.recommended}."
+        advice = self.recommended or "keep current practice, since no policy is shown to beat it"
+        reasons = [f"{rule.name}: {why}" for rule in self._findings.rules if (why := rule.estimate.shortfall)]
+        conclusion = f"Current practice: {tables.number(self.practice)}. Recommended: {advice}."
+        return "\n\n".join(filter(None, [repr(self.summary()), "\n".join(reasons), conclusion]))
 
 
 def _check(log: Any, rules: Restrictions) -> None:
@@ -131,10 +156,10 @@ def _check(log: Any, rules: Restrictions) -> None:
         )
     if len(log.columns) > MOST_COLUMNS:
         raise InputError(f"Screening takes up to {MOST_COLUMNS} feature columns, not {len(log.columns):,}.")
-    points = len(np.unique(log.obs)) if log.states else len(log)
-    width = 0 if log.states else 4 * (len(log.columns) + MOST_CENTRES)
-    needed = 300 * len(log) + points * (width + 24 * len(rules) + len(log.actions) * (48 + len(rules)))
-    if needed > (free := resources.host_bytes()):
+    points = min(len(log), len(np.unique(log.obs)) * (int(log.logger.max()) + 1)) if log.states else len(log)
+    width = len(log.columns) + sum(min(len(words), MOST_WORDS) for words in log.columns.categories.values())
+    by_point = 24 * width + len(log.actions) * (64 + len(rules))
+    if (needed := len(log) * (700 + 64 * len(rules)) + points * by_point) > (free := resources.host_bytes()):
         raise InputError(
             f"Screening this log needs about {resources.gibibytes(needed)}, and {resources.gibibytes(free)} "
             "is free. Use a sample of its episodes, or fewer rules."
@@ -142,30 +167,34 @@ def _check(log: Any, rules: Restrictions) -> None:
 
 
 @contexts.true_float32()
-def _masks(rules: Restrictions, points: np.ndarray, num_actions: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each rule inside the hard mask, `bool[K, P, A]`, and the hard mask, `bool[P, A]`."""
+def _masks(rules: Restrictions, points: np.ndarray, num_actions: int) -> Masks:
+    allowed = np.ones((len(rules), len(points), num_actions), bool)
+    legal = np.ones(allowed.shape[1:], bool)
     # Chunks of a few fixed sizes, run without `jit`, reuse the operations that earlier logs compiled.
     size = min(_CHUNK, max(1024, 1 << (len(points) - 1).bit_length()))
     at = jax.vmap(lambda obs: rules.written(View(obs), num_actions), out_axes=(1, 0))
-    inside = np.empty((len(rules), len(points), num_actions), bool)
-    legal = np.empty(inside.shape[1:], bool)
     for start in range(0, len(points), size):
         written, hard = map(np.asarray, at(points.take(np.arange(start, start + size), 0, mode="clip")))
         part, count = slice(start, start + size), len(points) - start
-        inside[:, part], legal[part] = (written & hard)[:, :count], hard[:count]
-    return inside, legal
+        allowed[:, part], legal[part] = (written & hard)[:, :count], hard[:count]
+    empty: Any = ~allowed.any(-1)
+    for mask, where in zip(allowed, empty, strict=True):
+        mask[where] = legal[where]
+    return Masks(allowed, legal, np.array([(mask != legal).any(-1) for mask in allowed]), empty)
 
 
-def screen(log: Log, rules: Restrictions | None = None, *, seed: int = 0) -> Screening:
+def screen(log: Log, rules: Restrictions | None = None, *, seed: int = 0, progress: bool = True) -> Screening:
     """Estimate, from a log alone, what the best policy inside each rule would gain over current practice.
 
     Policies are chosen and judged on different episodes. They keep to the most usual action where the
-    log says little. The estimates assume that the log's columns hold all that drove its decisions.
+    log says little. Without logged probabilities, the estimates assume that the log's columns hold all
+    that drove its decisions.
 
     Args:
         log: from `read_log`.
         rules: from `restrictions`. They may read only the observation.
         seed: decides how the episodes are split.
+        progress: show a progress bar for a large log.
     """
     rules = as_restrictions(rules)
     _check(log, rules)
@@ -173,29 +202,12 @@ def screen(log: Log, rules: Restrictions | None = None, *, seed: int = 0) -> Scr
     check_count("seed", seed, least=0)
     _masks(rules, log.obs[:1], len(log.actions))  # a broken rule fails before the work starts
     rng = np.random.default_rng(seed)
-    features: Features = States(log) if log.states else Measurements(log, rng)
-    allowed, legal = _masks(rules, features.points, len(log.actions))
-    if (stuck := ~np.asarray(legal.any(1))[features.point]).any():
-        raise InputError(
-            f"The hard mask allows no action at the logged observation {show(log.obs[stuck][0])}."
-        )
-    empty: Any = ~allowed.any(-1)
-    for mask, where in zip(allowed, empty, strict=True):
-        mask[where] = legal[where]
-    binds = np.array([(mask != legal).any(-1) for mask in allowed])
-
-    problem = Problem(log, features)
-    estimates = crossfit.estimate(problem, allowed, binds, rng)
-    lookup = features.lookup(np.stack([each.advantages.coefficients for each in estimates]))
-    doubts = np.array([[each.advantages.doubt] for each in estimates], np.float32)
-
-    def scores(obs: Any) -> Array:
-        if jnp.shape(obs) != log.obs.shape[1:]:
-            raise InputError(
-                f"The observation has shape {jnp.shape(obs)}; the log's have {log.obs.shape[1:]}."
-            )
-        advantages, probabilities, support = lookup(jnp.asarray(obs))
-        return improvement.scores(advantages, doubts, probabilities, support, jnp)
-
-    findings = collect(problem, rules, estimates, allowed=allowed, legal=legal, binds=binds, empty=empty)
-    return Screening(log, rules, findings, scores)
+    rows = arrange(log, rng)
+    masks = _masks(rules, rows.obs, len(log.actions))
+    if (stuck := rows.point[~masks.legal.any(1)[rows.point]]).size:
+        obs = rows.obs[stuck[0]]
+        advice = f" {NAN_ADVICE}" if np.isnan(obs).any() else ""
+        raise InputError(f"The hard mask allows no action at the logged observation {show(obs)}.{advice}")
+    shown = progress and len(log) >= _SLOW
+    bar = partial(track, description="Screening", console=Console(stderr=True), disable=not shown)
+    return Screening(log, rules, *crossfit(rows, rules, masks, rng, bar), rows, masks, seed)

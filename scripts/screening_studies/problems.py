@@ -38,18 +38,32 @@ class Problem(Protocol):
         """The true value of a policy."""
 
 
-def acting(screening: Screening, restriction: str, *, often: bool = False) -> Act:
-    """A restriction's policy, from `Screening.actions`. It is compiled only if it is called `often`."""
-    k, actions = screening.restrictions.names.index(restriction), jax.vmap(screening.actions)
-    actions = jax.jit(actions) if often else actions
-    return lambda obs: np.asarray(actions(obs))[:, k]
+def acting(screening: Screening, restriction: str) -> Act:
+    """A restriction's policy. LightGBM evaluates its trees, which spares a compilation for each log."""
+    rules, actions = screening.restrictions.only(restriction), len(screening.log.actions)
+    ranking = screening._rankings[screening.restrictions.names.index(restriction)]
+
+    def act(obs: np.ndarray) -> np.ndarray:
+        obs = np.zeros(len(obs), np.int32) if screening.log.states and obs.ndim > 1 else obs
+        allowed = _allowed(rules, actions)(obs)[:, 0]
+        if (np.sum(allowed, 1) == 1).all():
+            return np.argmax(allowed, 1)
+        return np.where(allowed, ranking(obs), -np.inf).argmax(1)
+
+    return act
 
 
-def _draw(cumulative: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+@functools.cache
+def _allowed(rules: Restrictions, actions: int) -> Callable[[np.ndarray], np.ndarray]:
+    compiled = jax.jit(jax.vmap(lambda obs: rules.at_observation(obs, actions)))
+    return lambda obs: np.asarray(compiled(obs))
+
+
+def draw(cumulative: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return (cumulative < rng.random((len(cumulative), 1)) * cumulative[:, -1:]).sum(1)
 
 
-def _frame(steps: list[dict[str, Any]]) -> pd.DataFrame:
+def stacked(steps: list[dict[str, Any]]) -> pd.DataFrame:
     sizes = [len(step["episode"]) for step in steps]
     columns = {name: np.concatenate([step[name] for step in steps]) for name in steps[0]}
     return pd.DataFrame({"step": np.repeat(np.arange(len(steps)), sizes), **columns})
@@ -91,14 +105,14 @@ class Finite:
         steps: list[dict[str, Any]] = []
         habit = self.policy.cumsum(1)
         while len(episode) and len(steps) < self.horizon:
-            action = _draw(habit[state], rng)
+            action = draw(habit[state], rng)
             place = np.searchsorted(self._ladder, state * self.actions + action + rng.random(len(state)))
             after = place % self.moves.shape[-1]
             reward = self.rewards[state, action, after] + self.noise * rng.normal(size=len(state))
             chance = self.policy[state, action]
             steps.append(dict(episode=episode, state=state, action=action, reward=reward, probability=chance))
             episode, state = episode[after < len(self.policy)], after[after < len(self.policy)]
-        return _frame(steps)
+        return stacked(steps)
 
     def _value(self, moves: np.ndarray, rewards: np.ndarray) -> float:
         here, total = self.start, 0.0
@@ -192,12 +206,12 @@ class Dosing:
         obs, steps = np.stack([rng.normal(size=episodes), rng.random(episodes)], 1), []
         for _ in range(self.horizon):
             habit = self._habit(obs)
-            action, episode = _draw(habit.cumsum(1), rng), np.arange(episodes)
+            action, episode = draw(habit.cumsum(1), rng), np.arange(episodes)
             reward = self._reward(obs, action) + rng.normal(0, 0.5, episodes)
             seen = dict(episode=episode, level=obs[:, 0], frailty=obs[:, 1])
             steps.append(seen | dict(action=action, reward=reward, probability=habit[episode, action]))
             obs = np.stack([rng.normal(self._next_level(obs[:, 0], action), 0.5), obs[:, 1]], 1)
-        return _frame(steps)
+        return stacked(steps)
 
     def _value(self, policy: np.ndarray) -> float:
         means = self._next_level(self._level[:, None, None], np.arange(3)[:, None])
@@ -263,7 +277,7 @@ class CartPole:
                 "truncated": stays & (step == 499),
             }
             steps.append({name: values[alive] for name, values in columns.items()})
-        return _frame(steps)
+        return stacked(steps)
 
     def _mean(self, act: Act, episodes: int) -> float:
         return sum(step[2].sum() for step in self._play(act, episodes, np.random.default_rng(1))) / episodes

@@ -2,8 +2,8 @@
 
 import bisect
 import dataclasses
-import functools
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,17 +11,26 @@ import numpy as np
 import pandas as pd
 
 import csrl_jax as csrl
-from scripts.screening_studies import problems
+from scripts.screening_studies import cases, problems
+from scripts.screening_studies.cases import Messages
 from scripts.screening_studies.problems import CartPole, Dosing, Finite, Problem
 
 
 class Study(NamedTuple):
-    """`probabilities` lists whether the log is read with them: each log is screened once per entry."""
+    """Each log is screened once for each entry of `probabilities`, which says whether it is read with them.
+
+    `must` is what screening has to do: "answer", "decline" or "either".
+    """
 
     problem: Callable[[], Problem]
     episodes: int
     logs: int = 200
     probabilities: tuple[bool, ...] = (True, False)
+    must: str = "answer"
+
+
+def _case(problem: Callable[[], Problem], episodes: int, must: str = "answer", logged: bool = True) -> Study:
+    return Study(problem, episodes, 100, (logged,), must)
 
 
 def _never_followed() -> Finite:
@@ -54,20 +63,44 @@ def _sepsis_with_a_known_gain() -> Finite:
 
 
 STUDIES = {
-    "ward": Study(problems.ward, 500),
-    "river": Study(problems.river, 500),
-    "dosing": Study(Dosing, 500),
-    "no effect": Study(functools.partial(problems.ward, effect=0), 500, probabilities=(False,)),
-    "never followed": Study(_never_followed, 500, 50),
+    "traits": _case(partial(Messages, trait=1), 2000),
+    "curved": _case(cases.curved, 4000, logged=False),
+    "fixed": _case(partial(cases.curved, 1), 4000, "decline", logged=False),
+    "drift": Study(cases.drift, 3000, 100),
+    "rare": _case(cases.rare, 3000, "either"),
+    "drop-out": _case(cases.drop_out, 1500),
+    "clean": _case(cases.clean, 3000),
+    "wild": _case(partial(cases.wild, "x0"), 3000),
+    "irrelevant": _case(partial(cases.clean, 22), 3000),
+    "skewed": _case(cases.skewed, 3000, "either"),
+    "study": _case(Messages, 2000),
+    "pilot": _case(Messages, 120),
+    "many rules": _case(cases.many_rules, 2000),
+    "shifted pilot": _case(partial(Messages, shift=5000), 120),
+    "wild reward": _case(partial(cases.wild, "reward"), 3000, "either"),
+    "rare effect": _case(partial(cases.rare, 0.015), 3000, "either"),
+    "sloped": _case(cases.sloped, 3000, logged=False),
+    "protocol": _case(cases.protocol, 3000, "decline", logged=False),
+    "pilot with traits": _case(partial(Messages, trait=1), 120),
+    "weak traits": _case(partial(Messages, trait=0.2), 300),
+    "traits, no effect": _case(partial(Messages, effect=0, trait=1), 300),
+    "hidden fatigue": _case(partial(Messages, hidden=True), 300),
+    "traits, drop-out": _case(partial(Messages, trait=1, leaving=0.2), 300),
+    "staggered": _case(partial(Messages, staggered=True), 300),
+    "ward": Study(problems.ward, 500, 100, (True,)),
+    "river": Study(problems.river, 500, 100, (True,)),
+    "dosing": Study(Dosing, 500, 100),
+    "no effect": Study(partial(problems.ward, effect=0), 500, 100, (False,)),
+    "never followed": Study(_never_followed, 500, 50, must="either"),
     "sepsis": Study(_sepsis_with_a_known_gain, 20_000, 100, (False,)),
-    "small sepsis": Study(problems.icu_sepsis, 300, 100, (False,)),
-    "poor cartpole": Study(functools.partial(CartPole, (0, 0, 1, 0), 0.3), 150, 20, (False,)),
-    "fair cartpole": Study(functools.partial(CartPole, (0, 0, 1, 0.5), 0.5), 150, 20, (False,)),
-    "good cartpole": Study(functools.partial(CartPole, (0.05, 0.1, 1, 0.5), 0.3), 150, 20, (False,)),
+    "small sepsis": Study(problems.icu_sepsis, 300, 100, (False,), "either"),
+    "poor cartpole": Study(partial(CartPole, (0, 0, 1, 0), 0.3), 150, 20, (False,), "either"),
+    "fair cartpole": Study(partial(CartPole, (0, 0, 1, 0.5), 0.5), 150, 20, (False,), "either"),
+    "good cartpole": Study(partial(CartPole, (0.05, 0.1, 1, 0.5), 0.3), 150, 20, (False,), "either"),
 }
 
 
-@functools.cache
+@cache
 def _problem(name: str) -> Problem:
     return STUDIES[name].problem()
 
@@ -78,55 +111,60 @@ def trial(name: str, seed: int) -> list[dict[str, Any]]:
     frame = problem.frame(study.episodes, np.random.default_rng(seed))
     for logged in study.probabilities:
         log = csrl.read_log(frame, problem.actions, probability="probability" if logged else None)
-        found = csrl.screen(log, problem.rules)
-        for rule, row in found.summary().iterrows():
-            act = problems.acting(found, str(rule), often=isinstance(problem, CartPole))
-            recommended = rule == found.recommended
-            needed = recommended or not np.isnan(row["gain"])
+        found = csrl.screen(log, problem.rules, progress=False)
+        for rule in found._findings.rules:
+            needed = rule.name == "U" or not rule.estimate.shortfall
+            value = problem.value(problems.acting(found, rule.name)) if needed else np.nan
             rows.append(
-                {
-                    "study": name,
-                    "seed": seed,
-                    "probabilities": logged,
-                    "rule": rule,
-                    "recommended": recommended,
-                }
-                | {"practice": problem.practice, "value": problem.value(act) if needed else np.nan}
-                | row[["gain", "low", "high"]].to_dict()
+                {"study": name, "seed": seed, "probabilities": logged, "rule": rule.name}
+                | {"recommended": rule.name == found.recommended, "practice": problem.practice, "value": value}
+                | rule.estimate._asdict()
             )
     return rows
 
 
 def intervals(trials: pd.DataFrame) -> pd.DataFrame:
     """By study, reading and rule: the share of logs with an interval, and how those fared."""
-    truth = (trials["value"] - trials["practice"]).where(answered := trials["gain"].notna())
+    truth, answered = trials["value"] - trials["practice"], trials["gain"].notna()
     each = trials.assign(
         answered=answered,
         covered=((trials["low"] <= truth) & (truth <= trials["high"])).astype(float).where(answered),
         better=trials["low"] > 0,
+        false=_is_false(trials),
+        narrow=trials["method"] == "narrow",
         true_gain=truth,
         bias=trials["gain"] - truth,
         width=trials["high"] - trials["low"],
     ).groupby(["study", "probabilities", "rule"], sort=False)
-    return (
-        each[["answered", "covered", "better", "true_gain", "bias", "width"]].mean().assign(logs=each.size())
-    )
+    columns = ["answered", "covered", "better", "false", "narrow", "true_gain", "bias", "width"]
+    return each[columns].mean().assign(logs=each.size())
+
+
+def _is_false(trials: pd.DataFrame) -> pd.Series:
+    truth = (trials["value"] - trials["practice"]).round(9)
+    return ((trials["low"] > 0) & (truth <= 0)) | ((trials["high"] < 0) & (truth >= 0))
 
 
 def safety(trials: pd.DataFrame) -> pd.DataFrame:
-    """By study and reading: the recommended policy's true value, and how often it is within 1% or better."""
+    """By study and reading: the true value of following the advice, and how often any verdict is false.
+
+    It is safe if that value is within 1% of current practice, or better.
+    """
     # The rule `known` comes from the true model. Where it won, the best of the others takes its place.
-    own = trials[trials["rule"] != "known"].sort_values(["recommended", "low"], ascending=False)
-    chosen = own.drop_duplicates(["study", "probabilities", "seed"]).sort_index()
-    safe = chosen["value"] >= chosen["practice"] - 0.01 * chosen["practice"].abs()
+    own = trials[trials["rule"] != "known"].assign(false=_is_false(trials))
+    logs = ["study", "probabilities", "seed"]
+    own["false"] = own.groupby(logs)["false"].transform("any")
+    chosen = own.sort_values(["recommended", "low"], ascending=False).drop_duplicates(logs).sort_index()
+    value = chosen["value"].where(chosen["low"] > 0, chosen["practice"])
     return (
-        chosen.assign(safe=safe)
+        chosen.assign(value=value, safe=value >= chosen["practice"] - 0.01 * chosen["practice"].abs())
         .groupby(["study", "probabilities"], sort=False)
         .agg(
             practice=("practice", "first"),
             mean=("value", "mean"),
             worst=("value", "min"),
             safe=("safe", "mean"),
+            false=("false", "mean"),
             logs=("safe", "size"),
         )
     )

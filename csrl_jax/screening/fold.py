@@ -1,0 +1,215 @@
+"""One split of the episodes: the training ones choose policies, and the test ones judge them.
+
+A policy's gain is the sum of its advantages over current practice, in the situations that it leads to
+(Kakade and Langford, 2002). There are two estimates of it.
+
+The *narrow* one takes an advantage from one reward and the next row's value. That is the doubly robust
+estimate of Kallus and Uehara (2020), and it holds only if a row sums up the person's past.
+
+The *wide* one takes it from the rewards that really followed, less what the past foretold. It is a
+contrast between randomised arms (Robins, 1994; Boruvka et al., 2018), and needs no such assumption.
+"""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from csrl_jax.screening.measurements import Measurements
+from csrl_jax.screening.models import Effects, Model
+from csrl_jax.screening.rows import Rows
+from csrl_jax.screening.states import States
+from csrl_jax.screening.values import Linear, solve
+
+REFUTED = 4.0
+"""Standard errors of evidence that the rows do not sum up the past, from which that is taken as shown."""
+_SHORT = 0.6
+"""The decay, as in TD(lambda), of the returns that look for delayed effects."""
+_DISCOUNT = 0.9
+"""Of the rewards by which a policy is chosen where the rows' values cannot be trusted."""
+_MOST_CANCELLING = 1.3
+"""Of the rows' absolute weights over their sum, which is 1 for an average. Beyond it, fewer features serve."""
+_ANCHOR = 0.5
+"""The weight of current practice in the values of a policy that is still being chosen."""
+_MOST_TRAINING_ROWS = 100_000
+
+
+class Trial(NamedTuple):
+    """What each test episode says of a policy, and how its rows stand to that policy.
+
+    Attributes:
+        narrow, wide: `float[episodes]`, the estimates of its gain.
+        delayed: `float[2, episodes]`, effects that the narrow estimate misses: soon, and at any time.
+        agreement: `float[rows]`, one over the action's chance if the policy takes it, or else 0.
+        weight: `float[rows]`, how many of the policy's decisions the row stands for.
+        action: `int[rows]`, the policy's.
+        thin, leads_to_thin: `[rows]`, whether its action has almost no support there, and at the next step.
+    """
+
+    narrow: np.ndarray
+    wide: np.ndarray
+    delayed: np.ndarray
+    agreement: np.ndarray
+    weight: np.ndarray
+    action: np.ndarray
+    thin: np.ndarray
+    leads_to_thin: np.ndarray
+
+
+class Tested(NamedTuple):
+    """What the test episodes show, whichever the policy.
+
+    Attributes:
+        practice: `float[episodes]`, their returns, with what drop-out hid filled in.
+        memory: `float[2, episodes]`, which has mean zero unless the past foretells more than the row does.
+        row: `int[rows]`, their rows' indices in the whole log.
+        residual: `float[rows]`, what the models leave unexplained.
+        usual: `int[rows]`, the most usual action.
+        choice: `bool[rows]`, whether practice might have taken another action.
+    """
+
+    practice: np.ndarray
+    memory: np.ndarray
+    row: np.ndarray
+    residual: np.ndarray
+    usual: np.ndarray
+    choice: np.ndarray
+
+
+def z_scores(terms: np.ndarray) -> np.ndarray:
+    """How many standard errors the means over the last axis are from zero. Rounding counts for nothing."""
+    return terms.sum(-1) / np.sqrt((terms**2).sum(-1) + 1e-6)
+
+
+class Fold:
+    """`test: bool[episodes]` splits `whole`. Its masks and policies are over `points`, which index those."""
+
+    def __init__(self, whole: Rows, test: np.ndarray, rng: np.random.Generator):
+        kept = np.ones(len(whole), bool)
+        self.rows, self.points = whole, np.arange(len(whole.obs))
+        if not whole.log.states and (share := _MOST_TRAINING_ROWS / max((~test)[whole.episode].sum(), 1)) < 1:
+            kept = (test | (rng.permutation(len(test)) < share * len(test) + 20))[whole.episode]
+            self.rows, self.points = whole.only(kept)
+        rows, self._row = self.rows, np.flatnonzero(kept)
+        self.test = test[whole.episode][kept]
+        self.train = ~self.test
+        self.model: Model = (States if rows.log.states else Measurements)(rows, self.train, rng)
+
+        self._linear, weights = Linear(rows, self.model.features), rows.weight * self.train
+        self._practice = self._linear.moments(weights)
+        values = solve(self._practice, self._linear.total(weights * rows.tamed))
+        self._value, self._next_value = self._linear.at(values), self._linear.after(values, guessed=True)
+        self._errors = rows.tamed + self._linear.after(values) - self._value
+        self._wild = rows.reward - rows.tamed
+
+        self.errors, self.effects, self._rounds = self._errors, self.model.effects(self._errors), self.model.rounds
+        self._residual = self._errors - self.effects.advantages[rows.point, rows.action]
+        if z_scores(self._memory(self.train)).max() > REFUTED or self._has_delayed_effects():
+            self.errors, self._rounds = self._errors_without_values(), 1
+            self.effects = self.model.effects(self.errors)
+
+    def _sums(self, values: np.ndarray, where: np.ndarray) -> np.ndarray:
+        return self.rows.by_episode(values)[where[self.rows.last]]
+
+    def _memory(self, where: np.ndarray) -> np.ndarray:
+        """The residuals times the earlier ones of the same episode: all of those, and the recent ones."""
+        rows, residual = self.rows, np.clip(self._residual, *np.array([-4, 4]) * self._residual.std())
+        past = rows.so_far(residual) / np.sqrt(rows.step + 1), rows.so_far(residual, 0.5)
+        return np.stack([self._sums(residual * rows.before(each), where) for each in past])
+
+    def _has_delayed_effects(self) -> bool:
+        """Whether one of the commonest actions goes on acting in a way that the rows do not show."""
+        rows = self.rows
+        for action in np.argsort(-np.bincount(rows.action))[: 3 * (rows.horizon > 1)]:
+            surprise = (rows.action == action) - self.model.habit[rows.point, action]
+            terms = self._residual * rows.before(rows.so_far(surprise, _SHORT))
+            if abs(z_scores(self._sums(terms, self.train))) > REFUTED:
+                return True
+        return False
+
+    @cached_property
+    def _past(self) -> Linear:
+        """What a row and those before it foretell of the rest of the episode, such as the person's level."""
+        rows, count = self.rows, self.rows.step + 1
+        sums = [rows.so_far(x) / (count + prior) for x in (rows.tamed, self._residual) for prior in (1, 8)]
+        features = np.stack([np.ones(len(rows)), *sums, self._residual, self._next_value], 1)
+        features[:, 1:] = (features - features.mean(0))[:, 1:] / np.maximum(features.std(0)[1:], 1e-6)
+        return Linear(rows, features, np.arange(len(rows)))
+
+    def _returns(self, decay: float, tamed: np.ndarray, wild: Any = 0) -> np.ndarray:
+        """`float[N]`: the decaying sum of `tamed + wild` from each row on, less what the past foretold."""
+        rows = self.rows
+        if rows.horizon == 1:
+            return tamed + wild
+        later = np.roll(rows.to_come(rows.weight * tamed, decay) / rows.weight, -1)
+        foretold = self._past.projection(later, self.train * rows.onward) * ~rows.ends
+        terms = rows.weight * (tamed + wild) + decay * (rows.weight - rows.onward) * foretold
+        return rows.to_come(terms, decay) / rows.weight - rows.before(foretold)
+
+    def _errors_without_values(self) -> np.ndarray:
+        """The reward, plus the action's effect on later ones. That is far noisier, so it is fitted apart."""
+        rows = self.rows
+        now = self._returns(0.0, rows.tamed)
+        now, later = (
+            x - self._linear.projection(x, rows.weight * self.train)
+            for x in (now, self._returns(_DISCOUNT, rows.tamed) - now)
+        )
+        return now + self.model.effects(later).advantages[rows.point, rows.action]
+
+    @cached_property
+    def _followed(self) -> list[np.ndarray]:
+        return [self._returns(decay, self._errors, self._wild) for decay in (_SHORT, 1.0)]
+
+    def _agreement(self, policy: np.ndarray) -> np.ndarray:
+        return (policy[self.rows.point] == self.rows.action) / self.model.chance
+
+    def choose(self, allowed: np.ndarray) -> tuple[Effects, np.ndarray]:
+        """The effects under the best policy found inside `allowed: bool[P, A]`, and that policy, `int[P]`."""
+        effects, linear = self.effects, self._linear
+        policy = np.where(allowed, effects.scores, -np.inf).argmax(1)
+        for _ in range(self._rounds - 1):
+            weights = self._agreement(policy) * self.rows.weight * self.train
+            gains = solve(linear.moments(weights) + _ANCHOR * self._practice, linear.total(weights * self._errors))
+            effects = self.model.effects(self._errors + linear.after(gains) - linear.at(gains))
+            policy, before = np.where(allowed, effects.scores, -np.inf).argmax(1), policy
+            if (policy == before).all():
+                break
+        return effects, policy
+
+    def judge(self, policy: np.ndarray) -> Trial:
+        rows, test, start = self.rows, self.test, self.rows.step == 0
+        agreement, errors = self._agreement(policy), self._errors + self._wild
+        matched = agreement * rows.weight
+        for features in self.model.features_for(policy, self.effects):
+            linear = self._linear if features is self.model.features else Linear(rows, features)
+            trained = linear.moments(matched * self.train)
+            # Visits come from all rows: the test episodes alone would miss many situations.
+            whole = trained + linear.moments(matched * test)
+            weights = matched * linear.at(solve(whole.T, linear.total(1.0 * start)))
+            if np.abs(weights).sum() <= _MOST_CANCELLING * weights.sum():
+                break
+
+        def visits(advantages: np.ndarray) -> np.ndarray:
+            """What chance in the episodes' starts and moves does to the sum of some advantages."""
+            gains = solve(trained, linear.total(matched * self.train * advantages))
+            return (start - weights) * linear.at(gains) + weights * linear.after(gains)
+
+        narrow = wide = self._sums(visits(self._errors) + (weights - rows.weight) * errors, test)
+        delayed = np.zeros((2, len(narrow)))
+        if rows.horizon > 1:
+            contrast = weights - rows.weight * linear.projection(weights / rows.weight, rows.weight)
+            expected = self.effects.advantages[rows.point, rows.action]
+            wide = self._sums(visits(expected) + contrast * self._followed[1], test)
+            delayed = np.stack([self._sums(contrast * (each - errors), test) for each in self._followed])
+        thin = self.model.support[np.arange(len(policy)), policy] < 3
+        by_row = agreement, weights, policy[rows.point], thin[rows.point], thin[rows.guess] & ~rows.ends
+        return Trial(narrow, wide, delayed, *(each[test] for each in by_row))
+
+    def tested(self) -> Tested:
+        rows, test = self.rows, self.test
+        practice = (self._value + self._followed[1])[test & (rows.step == 0)]
+        choice = ((self.model.support >= 3).sum(1) > 1)[rows.point]
+        if rows.probability is not None or rows.log.states:
+            choice = self.model.chance < 0.999
+        by_row = self._row, self._residual + self._wild, self.model.habit.argmax(1)[rows.point], choice
+        return Tested(practice, self._memory(test), *(each[test] for each in by_row))

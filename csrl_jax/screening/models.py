@@ -1,0 +1,67 @@
+"""What screening learns from the training episodes of one fold. `states` and `measurements` each do it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+LEAST_SUPPORT = 10
+"""A policy leaves the most usual action only for one that about this many similar decisions took."""
+
+
+class Ranking(Protocol):
+    def __call__(self, obs: Any, xp: Any = np) -> Any:
+        """`float[..., A]`, highest for the action to take: for NumPy's rows, or for one row in JAX."""
+
+
+class Effects(NamedTuple):
+    """What some rows say of the actions.
+
+    Attributes:
+        advantages: `float[P, A]`, how much better than usual each action is.
+        scores: `float[P, A]`, the `ranking` at each point.
+    """
+
+    advantages: np.ndarray
+    scores: np.ndarray
+    ranking: Any
+
+
+class Model(Protocol):
+    """Current practice, and features for values.
+
+    Attributes:
+        habit: `float[P, A]`, each action's probability under all of current practice.
+        support: `float[P, A]`, about how many logged decisions took the action at such a point.
+        chance: `float[N]`, the probability of each row's action: the logged one, if there is one.
+        features: `float[P, F]`, dense or sparse.
+        rounds: of policy iteration.
+    """
+
+    habit: np.ndarray
+    support: np.ndarray
+    chance: np.ndarray
+    features: Any
+    rounds: int
+
+    def effects(self, errors: np.ndarray) -> Effects:
+        """From `float[N]`, how much better than expected things went after each row's action."""
+
+    def features_for(self, policy: np.ndarray, effects: Effects) -> Iterable[Any]:
+        """Features for the gain of `policy: int[P]`: the richest first, and then any plainer ones."""
+
+    @staticmethod
+    def pooled(rankings: Sequence[Any]) -> Ranking:
+        """One ranking from those of all folds."""
+
+
+def supported_first(cautious: Any, habit: Any, support: Any, xp: Any = np) -> Any:
+    """Scores in the order of `cautious`. Actions with little support come last, in the order of habit."""
+    return xp.where(support >= LEAST_SUPPORT, cautious / (1 + abs(cautious)), habit - 3)
+
+
+def logger_level(logger: np.ndarray, point: np.ndarray, reward: np.ndarray) -> np.ndarray:
+    """`float[P]`: the mean reward under each point's logging policy, standardised. It tracks a drift."""
+    count = logger.max() + 1
+    means = np.bincount(logger[point], reward - reward.mean(), count) / (np.bincount(logger[point], None, count) + 5)
+    return means[logger] / max(means[logger[point]].std(), 1e-3)

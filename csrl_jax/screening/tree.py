@@ -1,0 +1,173 @@
+"""A policy that can be read: a small decision tree, chosen on some episodes and judged on the others."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from csrl_jax.base.columns import Columns
+from csrl_jax.policy.greedy import Policy
+from csrl_jax.results.tables import number
+from csrl_jax.rules.rule import Rule, View
+from csrl_jax.rules.sets import UNRESTRICTED, Restrictions
+from csrl_jax.screening import intervals, search
+from csrl_jax.screening.fold import Fold
+from csrl_jax.screening.intervals import Estimate
+from csrl_jax.screening.measurements import LEAST_CHANCE
+from csrl_jax.screening.models import LEAST_SUPPORT
+from csrl_jax.screening.policies import policy_fields
+from csrl_jax.screening.rows import Rows
+from csrl_jax.screening.search import Node, Split
+
+DEEPEST = 4
+_JUDGING = 0.4
+"""The share of the episodes."""
+_MOST_ROWS, _MOST_ACTIONS = 100_000, 32
+
+
+def _either(words: list[str]) -> str:
+    return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def condition(split: Split, holds: bool, columns: Columns) -> str:
+    """A split, or its opposite, in words."""
+    name = columns[split.column]
+    known = columns.categories.get(name)
+    if not split.words and split.threshold == -np.inf:
+        return f"{name} is {'missing' if holds else 'not missing'}"
+    if not split.words:
+        said = f"{'at most' if holds else 'above'} {np.format_float_positional(split.threshold, trim='-')}"
+    elif known:
+        mine, others = ([word for i, word in enumerate(known) if (i in split.words) == x] for x in (holds, not holds))
+        said = _either(mine) if 0 < len(mine) <= max(len(others), 3) or not others else f"other than {_either(others)}"
+        said = said if mine else "missing"
+    else:
+        said = f"{'' if holds else 'other than '}{_either(list(map(str, split.words)))}"
+    takes_missing = name in columns.optional and split.missing == holds and said != "missing"
+    return f"{name} is {said}{' (or is missing)' * takes_missing}"
+
+
+def _leaves(tree: Node | int, path: tuple[tuple[Split, bool], ...] = ()) -> Iterator[tuple[Any, int]]:
+    """Each leaf's conditions and action. A bound makes an earlier one on the same side needless."""
+    if not isinstance(tree, Node):
+        yield path, tree
+        return
+    new = tree.split
+    for holds, child in ((True, tree.yes), (False, tree.no)):
+        same = [(old, side) for old, side in path if (old.column, side, old.missing) == (new.column, holds, new.missing)]
+        needless = [step for step in same if not (new.words or step[0].words)]
+        yield from _leaves(child, (*(step for step in path if step not in needless), (new, holds)))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Tree(Policy):
+    """A decision tree from `Screening.tree`. It is a `Policy`, it serves as a rule, and `str` reads it out.
+
+    Attributes:
+        gain, low, high: its gain over current practice and that gain's 95% interval, or NaN.
+        verdict: better, worse, unclear or too little data.
+        shortfall: why there is too little data, or "".
+        judged_on: the number of episodes behind the gain. None of them helped to choose the tree.
+        shares: the share of the logged decisions that reach each leaf.
+    """
+
+    root: Node | int
+    fallback: tuple[int, ...]
+    gain: float
+    low: float
+    high: float
+    verdict: str
+    shortfall: str
+    judged_on: int
+    shares: tuple[float, ...]
+
+    def sentences(self) -> list[str]:
+        """A sentence for each leaf, and one for where a rule or the hard mask forbids a leaf's action."""
+        columns, labels, said = self.columns or Columns(()), self.labels or (), []
+        for path, action in _leaves(self.root):
+            conditions = " and ".join(condition(split, holds, columns) for split, holds in path)
+            said.append(f"If {conditions}, choose {labels[action]}." if path else f"Always choose {labels[action]}.")
+        limits = [f"the rule {self.restriction!r}"] * (self.restriction != UNRESTRICTED)
+        if limits := limits + ["the hard mask"] * (self.restrictions.hard is not None):
+            order = ", ".join(str(labels[action]) for action in self.fallback)
+            said.append(f"Where {_either(limits)} forbids that, choose the first that is allowed of: {order}.")
+        return said
+
+    @property
+    def rule(self) -> Rule:
+        """The rule that allows only the tree's action. `restrictions(name=tree)` takes it by itself."""
+
+        def mask(view: View) -> Array:
+            action, _ = self.decide(view.obs)
+            return jnp.arange(self.num_actions) == action
+
+        layouts: Any = frozenset({(self.columns, self.labels)})
+        return Rule(mask, description=" ".join(self.sentences()), layouts=layouts)
+
+    def __repr__(self) -> str:
+        found = f"There is too little data to judge this tree. {self.shortfall}"
+        if not self.shortfall:
+            found = (
+                f"Its gain over current practice is {number(self.gain)}, with a 95% interval from {number(self.low)} "
+                f"to {number(self.high)} ({self.verdict}), on {self.judged_on:,} episodes that did not choose it."
+            )
+        return "\n".join([*self.sentences(), found])
+
+
+def _scores(fold: Fold, rows: np.ndarray, allowed: np.ndarray, rank: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    """`float[rows, actions]`: the doubly robust advantage of naming each action, or else of its fallback."""
+    point, taken, model = fold.rows.point[rows], fold.rows.action[rows], fold.model
+    scores, places = fold.effects.advantages[point].astype(float), np.arange(len(rows))
+    residual = fold.errors[rows] - scores[places, taken]
+    scores[places, taken] += residual / np.maximum(model.chance[rows], LEAST_CHANCE)
+    # An action that the log hardly shows there counts as clearly worse than the usual one.
+    usual = model.habit[point].argmax(1)
+    unknown = (model.support[point] < LEAST_SUPPORT) & (np.arange(len(rank)) != usual[:, None])
+    scores = np.where(unknown, scores[places, usual][:, None] - residual.std(), scores)
+    instead = scores[places, np.where(allowed[point], rank, -np.inf).argmax(1)]
+    return np.where(allowed[point], scores, instead[:, None])[:, actions] * fold.rows.weight[rows, None]
+
+
+def grow(whole: Rows, rules: Restrictions, allowed: np.ndarray, binds: np.ndarray, depth: int, seed: int) -> Tree:
+    """`rules` is a set of one, with its masks `allowed: bool[P, A]` and where it `binds: bool[P]`."""
+    log, rng = whole.log, np.random.default_rng([seed, 1])
+    needed = int(intervals.LEAST_EPISODES / _JUDGING)
+    test = rng.permutation(whole.episodes) < int(_JUDGING * whole.episodes)
+    counts = np.bincount(whole.action[~test[whole.episode]], minlength=len(log.actions))
+    order = np.argsort(-counts, kind="stable")
+    rank = -np.argsort(order).astype(np.float32)
+
+    def ranking(obs: Any, xp: Any = np) -> Any:
+        named = search.decide(root, obs[..., None] if log.states else obs, xp)
+        return xp.where(np.arange(len(rank)) == named[..., None], 1, rank)
+
+    root: Node | int = int(order[0])
+    found: Estimate = intervals.too_few(whole.episodes, needed)
+    if whole.episodes >= needed:
+        fold, actions = Fold(whole, test, rng), order[:_MOST_ACTIONS]
+        allowed, rows = allowed[fold.points], rng.permutation(np.flatnonzero(fold.train))[:_MOST_ROWS]
+        obs = fold.rows.obs[fold.rows.point[rows]].reshape(len(rows), -1)
+        scores = _scores(fold, rows, allowed, rank, actions)
+        root = _relabelled(search.best_tree(obs, scores, log.columns, depth, states=bool(log.states)), actions.take)
+        trial = fold.judge(np.where(allowed, ranking(fold.rows.obs), -np.inf).argmax(1))
+        (found,) = intervals.estimate(whole, fold.tested(), [trial], binds[None], [0])
+    leaves = itertools.count()
+    reached = search.decide(_relabelled(root, lambda _: next(leaves)), whole.obs.reshape(len(whole.obs), -1))
+    return Tree(
+        **policy_fields(log, ranking, rules),
+        **{name: getattr(found, name) for name in ("gain", "low", "high", "verdict", "shortfall")},
+        root=root,
+        fallback=tuple(order.tolist()),
+        judged_on=int(test.sum()),
+        shares=tuple(np.bincount(reached[whole.point]) / len(whole)),
+    )
+
+
+def _relabelled(tree: Node | int, label: Callable[[int], Any]) -> Node | int:
+    if not isinstance(tree, Node):
+        return int(label(tree))
+    return Node(tree.split, _relabelled(tree.yes, label), _relabelled(tree.no, label))
