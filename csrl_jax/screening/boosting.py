@@ -19,6 +19,7 @@ _SETTINGS = {
     "min_data_in_leaf": 20,
     "lambda_l2": 2.0,
     "max_bin": 127,
+    "bin_construct_sample_cnt": 5000,
     "boost_from_average": False,
     "force_col_wise": True,
     "deterministic": True,
@@ -112,7 +113,9 @@ class _Forest(NamedTuple):
                     leaf = node.get("leaf_index", 0)
                     value[t, leaf], path[t, leaf, list(turns)] = node["leaf_value"], list(turns.values())
         rounded = threshold.astype(np.float32)  # rounding up would send the next value the other way
-        return cls(column, np.where(rounded > threshold, np.nextafter(rounded, -np.inf), rounded), path, value)
+        return cls(
+            column, np.where(rounded > threshold, np.nextafter(rounded, -np.inf), rounded), path, value
+        )
 
     def __call__(self, x: Array) -> Array:
         """`float[T]`: each tree's value at one row."""
@@ -158,7 +161,10 @@ def regress(sample: Sample, y: np.ndarray, weight: np.ndarray, offset: float, **
     """Weighted least squares, starting from the constant `offset`. There is one output."""
     slopes = _slopes(sample, (y - offset)[:, None], weight)
     plain, out = Boosted(np.array([offset], np.float32), sample.scaling, slopes), sample.held_out
-    if not _is_enough(sample) or not (loss := np.average((y[out] - offset) ** 2, weights=weight[out])) > 1e-12:
+    if (
+        not _is_enough(sample)
+        or not (loss := np.average((y[out] - offset) ** 2, weights=weight[out])) > 1e-12
+    ):
         return plain
     return _grow(sample, plain, y, weight, loss, objective="regression", **settings)
 

@@ -17,7 +17,11 @@ _SAMPLE = 10_000
 
 
 def crossfit(
-    rows: Rows, rules: Restrictions, masks: Masks, rng: np.random.Generator, track: Callable[[range], Iterable[int]]
+    rows: Rows,
+    rules: Restrictions,
+    masks: Masks,
+    rng: np.random.Generator,
+    track: Callable[[range], Iterable[int]],
 ) -> tuple[Findings, list[Ranking]]:
     """What the log says of each restriction, and each one's final ranking, which pools those of the folds."""
     enough = rows.episodes >= intervals.LEAST_EPISODES
@@ -47,11 +51,18 @@ def crossfit(
     estimates = [intervals.too_few(rows.episodes)] * len(rules)
     practice = rows.by_episode(rows.reward * rows.weight).mean()
     if enough:
-        tested, judged = intervals.joined(tests), [intervals.joined(each) for each in zip(*trials, strict=True)]
+        tested, judged = (
+            intervals.joined(tests),
+            [intervals.joined(each) for each in zip(*trials, strict=True)],
+        )
         at = np.argsort(tested.row)[sample]
-        changed = [np.mean(trial.action[at] != policy) for trial, policy in zip(judged, policies, strict=True)]
+        changed = [
+            np.mean(trial.action[at] != policy) for trial, policy in zip(judged, policies, strict=True)
+        ]
         estimates = intervals.estimate(rows, tested, judged, masks.binds, changed)
         practice, usual = tested.practice.mean(), tested.usual[at]
     practice = float(rows.unit * practice + rows.centre * rows.horizon)
-    found = collect(rows, rules, masks, estimates, practice=practice, sample=sample, usual=usual, policies=policies)
+    found = collect(
+        rows, rules, masks, estimates, practice=practice, sample=sample, usual=usual, policies=policies
+    )
     return found, [final[key] for key in keys]

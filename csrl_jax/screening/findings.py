@@ -115,7 +115,9 @@ def _changes(rows: Rows, sample: np.ndarray, usual: np.ndarray, taken: np.ndarra
         else:
             columns = _telling(log, there, obs)
         before, after = divmod(int(kind), len(log.actions))
-        changes.append(Change(log.actions[before], log.actions[after], len(there) / len(obs), states, columns))
+        changes.append(
+            Change(log.actions[before], log.actions[after], len(there) / len(obs), states, columns)
+        )
     return changes
 
 

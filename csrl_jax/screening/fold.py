@@ -102,7 +102,11 @@ class Fold:
         self._errors = rows.tamed + self._linear.after(values) - self._value
         self._wild = rows.reward - rows.tamed
 
-        self.errors, self.effects, self._rounds = self._errors, self.model.effects(self._errors), self.model.rounds
+        self.errors, self.effects, self._rounds = (
+            self._errors,
+            self.model.effects(self._errors),
+            self.model.rounds,
+        )
         self._residual = self._errors - self.effects.advantages[rows.point, rows.action]
         if z_scores(self._memory(self.train)).max() > REFUTED or self._has_delayed_effects():
             self.errors, self._rounds = self._errors_without_values(), 1
@@ -169,7 +173,9 @@ class Fold:
         policy = np.where(allowed, effects.scores, -np.inf).argmax(1)
         for _ in range(self._rounds - 1):
             weights = self._agreement(policy) * self.rows.weight * self.train
-            gains = solve(linear.moments(weights) + _ANCHOR * self._practice, linear.total(weights * self._errors))
+            gains = solve(
+                linear.moments(weights) + _ANCHOR * self._practice, linear.total(weights * self._errors)
+            )
             effects = self.model.effects(self._errors + linear.after(gains) - linear.at(gains))
             policy, before = np.where(allowed, effects.scores, -np.inf).argmax(1), policy
             if (policy == before).all():

@@ -130,10 +130,16 @@ def estimate(
         unsupported = _unsupported(rows, tested, trial, bound[rows.point[tested.row]])
         shortfall = _shortfall(rows, tested, trial, unsupported, effective)
         method = "" if shortfall else _method(tested, trial)
-        found.append(Estimate(method=method, effective_episodes=effective, unsupported=unsupported, shortfall=shortfall))
+        found.append(
+            Estimate(
+                method=method, effective_episodes=effective, unsupported=unsupported, shortfall=shortfall
+            )
+        )
 
     terms = {
-        k: {"narrow": [trial.narrow], "wide": [trial.wide], "both": [trial.narrow, trial.wide]}[found[k].method]
+        k: {"narrow": [trial.narrow], "wide": [trial.wide], "both": [trial.narrow, trial.wide]}[
+            found[k].method
+        ]
         for k, trial in enumerate(trials)
         if found[k].method
     }

@@ -127,7 +127,9 @@ class Measurements:
         outcomes = [boosting.regress(self._sample, y[train], ones, y[train].mean()) for y in targets]
         models, z = [*outcomes, self._practice], self._sample.scaling(self._x)
         used = np.argsort(-sum(model.importance for model in models), kind="stable")
-        features = [logger_level(rows.logger, rows.point[train], rows.tamed[train])] if rows.logger.any() else []
+        features = (
+            [logger_level(rows.logger, rows.point[train], rows.tamed[train])] if rows.logger.any() else []
+        )
         if len(used) > (room := max(4, len(rows) // _ROWS_PER_FEATURE)) or len(used) > _MOST_LINEAR:
             features += [column for model in models for column in model.linear(self._x).T[:2]]
         features += list(z.T[used[: min(room, _MOST_LINEAR)]])
@@ -142,7 +144,9 @@ class Measurements:
         noise = max(errors[train].std(), 1e-6)
         errors = errors[train] / noise
         # With these weights, actions are taken as `habit` says, whatever else their chances depended on.
-        weights = np.minimum(habit[np.arange(len(action)), action] / self.chance[train], 20) * rows.weight[train]
+        weights = (
+            np.minimum(habit[np.arange(len(action)), action] / self.chance[train], 20) * rows.weight[train]
+        )
         constant, effects, binary = np.zeros(habit.shape[1], np.float32), {}, habit.shape[1] == 2
         for a in np.flatnonzero(self._actions.counts >= _LEAST_ROWS / 2):
             surprise = (action == a) - habit[:, a]
@@ -155,7 +159,9 @@ class Measurements:
                 constant[a] = mean
             elif a or not binary:  # one of two actions gains what the other loses
                 settings = {"num_leaves": 6, "min_sum_hessian_in_leaf": 5, "lambda_l2": 10}
-                effects[int(a)] = boosting.regress(self._sample, errors / surprise, information, mean, **settings)
+                effects[int(a)] = boosting.regress(
+                    self._sample, errors / surprise, information, mean, **settings
+                )
         trees = _Trees(self._encoding, self._actions, self._practice, effects, constant)
         advantages = trees.advantages(self._x, self.habit)
         return Effects(noise * advantages, self._actions.scores(advantages, self.habit), trees)

@@ -63,5 +63,7 @@ def supported_first(cautious: Any, habit: Any, support: Any, xp: Any = np) -> An
 def logger_level(logger: np.ndarray, point: np.ndarray, reward: np.ndarray) -> np.ndarray:
     """`float[P]`: the mean reward under each point's logging policy, standardised. It tracks a drift."""
     count = logger.max() + 1
-    means = np.bincount(logger[point], reward - reward.mean(), count) / (np.bincount(logger[point], None, count) + 5)
+    means = np.bincount(logger[point], reward - reward.mean(), count) / (
+        np.bincount(logger[point], None, count) + 5
+    )
     return means[logger] / max(means[logger[point]].std(), 1e-3)

@@ -1,7 +1,7 @@
 """The screening's page for a domain expert. Its template escapes every value, and it loads nothing."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jinja2
@@ -11,7 +11,10 @@ from csrl_jax.logs.log import Log
 from csrl_jax.results.tables import number
 from csrl_jax.rules.sets import UNRESTRICTED
 from csrl_jax.screening import crossfit
-from csrl_jax.screening.findings import Findings
+from csrl_jax.screening.findings import Finding, Findings
+from csrl_jax.screening.rows import Rows
+from csrl_jax.screening.search import Node
+from csrl_jax.screening.tree import Tree, condition
 
 _MOST_ACTIONS = 12
 
@@ -26,47 +29,62 @@ def _rough(value: float) -> str:
     return number(value) if abs(value) >= 1000 else f"{value:.3g}"
 
 
-def _rounding(findings: Findings) -> Callable[..., str]:
+def _rounding(practice: float, estimates: list[Any]) -> Callable[..., str]:
     """Write outcomes to two digits of the narrowest interval, so that none looks more exact than it is."""
-    widths = [rule.high - rule.low for rule in findings.rules if rule.high > rule.low]
-    width = max(min(widths, default=abs(findings.practice) / 10), abs(findings.practice) / 1e4) or 1
+    widths = [each.high - each.low for each in estimates if each.high > each.low]
+    width = max(min(widths, default=abs(practice) / 10), abs(practice) / 1e6) or 1
     decimals = max(0, 1 - math.floor(math.log10(width)))
     style = f",.{decimals}f" if decimals < 9 and width < 1e12 else ".3g"
     return lambda value, sign="": format(value, f"{sign}z{style}").replace("-", "\N{MINUS SIGN}")
 
 
-def _axis(findings: Findings) -> Callable[[float], float]:
+def _axis(estimates: list[Any]) -> Callable[[float], float]:
     """From a gain to its place, in percent, on an axis that holds zero and every interval."""
-    ends = [0, *(end for rule in findings.rules if not rule.shortfall for end in (rule.low, rule.high))]
+    ends = [0, *(end for each in estimates if not each.shortfall for end in (each.low, each.high))]
     low, span = min(ends), (max(ends) - min(ends)) or 1
     return lambda gain: round(4 + 92 * (gain - low) / span, 1)
 
 
-def _mix(findings: Findings, log: Log) -> list[dict[str, Any]]:
-    """The actions that practice or the recommended policy takes most, with their shares."""
-    now, then = np.bincount(log.action, minlength=len(log.actions)) / len(log), findings.recommended.mix
-    larger = np.maximum(now, then)
+def _mix(best: Finding, log: Log) -> list[dict[str, Any]]:
+    """The actions that practice or the policy takes most, with their shares."""
+    now = np.bincount(log.action, minlength=len(log.actions)) / len(log)
+    larger = np.maximum(now, best.mix)
     shown = np.sort(np.argsort(-larger, kind="stable")[:_MOST_ACTIONS])
-    return [{"label": log.actions[a], "now": now[a], "then": then[a]} for a in shown if larger[a]]
+    return [{"label": log.actions[a], "now": now[a], "then": best.mix[a]} for a in shown if larger[a]]
 
 
-def render(findings: Findings, log: Log, outcome: str) -> str:
+def _drawing(node: Node | int, log: Log, shares: Iterator[float]) -> dict[str, Any]:
+    if not isinstance(node, Node):
+        return {"action": log.actions[node], "share": next(shares)}
+    sides = ((True, node.yes), (False, node.no))
+    return {
+        "branches": [
+            (condition(node.split, holds, log.columns), _drawing(x, log, shares)) for holds, x in sides
+        ]
+    }
+
+
+def render(findings: Findings, rows: Rows, tree: Tree, outcome: str) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("csrl_jax.screening", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
+    log, best, estimates = rows.log, findings.recommended, [rule.estimate for rule in findings.rules]
+    amount = _rounding(findings.practice, estimates)
     templates.filters.update(
-        rough=_rough, number=number, percent=_percent, amount=_rounding(findings), place=_axis(findings)
+        rough=_rough, number=number, percent=_percent, amount=amount, place=_axis(estimates)
     )
     return templates.get_template("report.html").render(
         findings=findings,
-        best=findings.recommended,
+        best=best,
         log=log,
+        rows=rows,
+        tree=tree,
+        drawing=_drawing(tree.root, log, iter(tree.shares)),
         outcome=outcome,
-        mix=_mix(findings, log),
-        cut_short=int((log.last & ~log.terminated & (log.step < findings.horizon - 1)).sum()),
-        censored=int(log.censored.sum()),
+        mix=best and _mix(best, log),
+        cut_short=int((rows.last & ~rows.ends).sum()),
         unrestricted=UNRESTRICTED,
         folds=crossfit.FOLDS,
     )

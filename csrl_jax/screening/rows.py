@@ -82,7 +82,10 @@ class Rows:
         It takes the function at `guess`, and the rows that go on correct that for those that were cut short.
         """
         seen, rows = self.onward / self.weight, np.tile(np.arange(len(self)), 2)
-        entries = np.append(seen, (1 - seen) * ~self.ends), (rows, np.append(np.roll(self.point, -1), self.guess))
+        entries = (
+            np.append(seen, (1 - seen) * ~self.ends),
+            (rows, np.append(np.roll(self.point, -1), self.guess)),
+        )
         matrix = sparse.csr_array(entries, shape=(len(self), len(self.obs)))
         matrix.eliminate_zeros()
         return matrix
@@ -110,7 +113,9 @@ class Rows:
         names = ("action", "probability", "reward", "tamed", "step", "ends", "weight")
         own: Any = {name: x[kept] for name in names if (x := getattr(self, name)) is not None}
         point, guess = places.reshape(2, -1)
-        return replace(self, obs=self.obs[points], logger=self.logger[points], point=point, guess=guess, **own), points
+        return replace(
+            self, obs=self.obs[points], logger=self.logger[points], point=point, guess=guess, **own
+        ), points
 
 
 def _running(values: np.ndarray, step: np.ndarray, decay: float) -> np.ndarray:
@@ -167,7 +172,12 @@ def _weights(rows: Rows, rng: np.random.Generator) -> np.ndarray:
         obs, columns = np.repeat(obs, 2, 1), Columns(("number", "name"), {"name": ()})
     seen, actions = Encoding.of(obs, columns)(obs), rows.action[:, None].astype(np.float32)
     past = [rows.so_far(x) / (rows.step + 1) for x in (rows.tamed, rows.action)]
-    parts = [seen[rows.point], Encoding.of(actions, Columns(["a"], {"a": ()}))(actions), rows.step, rows.tamed]
+    parts = [
+        seen[rows.point],
+        Encoding.of(actions, Columns(["a"], {"a": ()}))(actions),
+        rows.step,
+        rows.tamed,
+    ]
     parts += [*past, *([seen[rows.guess]] if (rows.guess != rows.point).any() else [])]
     x = np.column_stack([part[at_risk].astype(np.float32) for part in parts])
     some = rng.permutation(len(x))[:_MOST_ROWS]

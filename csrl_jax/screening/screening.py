@@ -86,7 +86,9 @@ class Screening:
         too little data.
         """
         rows = [
-            rule._asdict() | rule.estimate._asdict() | {"rule": rule.name, "value": value, "verdict": rule.estimate.verdict}
+            rule._asdict()
+            | rule.estimate._asdict()
+            | {"rule": rule.name, "value": value, "verdict": rule.estimate.verdict}
             for rule, value in zip(self._findings.rules, self.values, strict=True)
         ]
         return tables.table(rows, ["rule"], ["binds", "obeyed", "value", "gain", "low", "high", "verdict"])
@@ -130,7 +132,9 @@ class Screening:
 
     def report(self, path: str | os.PathLike[str], *, outcome: str = "total reward") -> None:
         """Write one HTML page for a domain expert. `outcome` says what an episode's return measures."""
-        output.write(path, report.render(self._findings, self._rows, self.tree(self.recommended), outcome).encode())
+        output.write(
+            path, report.render(self._findings, self._rows, self.tree(self.recommended), outcome).encode()
+        )
 
     def _index(self, name: str) -> int:
         check_choice("restriction", name, self.restrictions.names)

@@ -65,7 +65,9 @@ class _Column(NamedTuple):
     bins: np.ndarray
 
     @classmethod
-    def of(cls, place: int, values: np.ndarray, scores: np.ndarray, *, words: bool, ordered: bool) -> "_Column":
+    def of(
+        cls, place: int, values: np.ndarray, scores: np.ndarray, *, words: bool, ordered: bool
+    ) -> "_Column":
         missing, splits = np.isnan(values), []
         distinct, inverse, counts = np.unique(values[~missing], return_inverse=True, return_counts=True)
         bins = np.zeros(len(values), int)
@@ -77,12 +79,18 @@ class _Column(NamedTuple):
             groups = {frozenset(order[-size:]) for order in orders for size in range(1, len(common) + 1)}
             sizes = range(1, len(common) if len(common) <= _FEW_WORDS else 2)
             groups |= {frozenset(x) for size in sizes for x in itertools.combinations(common, size)}
-            listed = sorted((tuple(int(distinct[i]) for i in sorted(x)) for x in groups), key=lambda x: (len(x), x))
+            listed = sorted(
+                (tuple(int(distinct[i]) for i in sorted(x)) for x in groups), key=lambda x: (len(x), x)
+            )
             splits += [Split(place, words=each) for each in listed]
             bins[~missing] = np.where(np.isin(inverse, common), inverse + 1, 0)
         if ordered and len(distinct):
             ends = np.quantile(values[~missing], np.linspace(0.01, 0.99, _THRESHOLDS + 1), method="nearest")
-            ranges = itertools.pairwise(ends) if len(distinct) > _THRESHOLDS else zip(distinct, distinct, strict=True)
+            ranges = (
+                itertools.pairwise(ends)
+                if len(distinct) > _THRESHOLDS
+                else zip(distinct, distinct, strict=True)
+            )
             whole = math.floor if (distinct % 1 == 0).all() else float
             thresholds = sorted({whole(_roundest(float(low), float(high))) for low, high in ranges})
             splits = [Split(place, each) for each in thresholds] + splits
@@ -148,7 +156,9 @@ def _variation(column: _Column, scores: np.ndarray) -> float:
     return float(((sums**2).sum(0) / (1 + size * (1 - size / len(scores)))).max())
 
 
-def best_tree(obs: np.ndarray, scores: np.ndarray, columns: Columns, depth: int, *, states: bool) -> Node | int:
+def best_tree(
+    obs: np.ndarray, scores: np.ndarray, columns: Columns, depth: int, *, states: bool
+) -> Node | int:
     """From `obs: float[N, D]` and `scores: float[N, A]`. Numbered `states` split as numbers or as words."""
     words = [states or name in columns.categories for name in columns]
     found = [

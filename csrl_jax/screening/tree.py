@@ -42,8 +42,14 @@ def condition(split: Split, holds: bool, columns: Columns) -> str:
     if not split.words:
         said = f"{'at most' if holds else 'above'} {np.format_float_positional(split.threshold, trim='-')}"
     elif known:
-        mine, others = ([word for i, word in enumerate(known) if (i in split.words) == x] for x in (holds, not holds))
-        said = _either(mine) if 0 < len(mine) <= max(len(others), 3) or not others else f"other than {_either(others)}"
+        mine, others = (
+            [word for i, word in enumerate(known) if (i in split.words) == x] for x in (holds, not holds)
+        )
+        said = (
+            _either(mine)
+            if 0 < len(mine) <= max(len(others), 3) or not others
+            else f"other than {_either(others)}"
+        )
         said = said if mine else "missing"
     else:
         said = f"{'' if holds else 'other than '}{_either(list(map(str, split.words)))}"
@@ -58,7 +64,11 @@ def _leaves(tree: Node | int, path: tuple[tuple[Split, bool], ...] = ()) -> Iter
         return
     new = tree.split
     for holds, child in ((True, tree.yes), (False, tree.no)):
-        same = [(old, side) for old, side in path if (old.column, side, old.missing) == (new.column, holds, new.missing)]
+        same = [
+            (old, side)
+            for old, side in path
+            if (old.column, side, old.missing) == (new.column, holds, new.missing)
+        ]
         needless = [step for step in same if not (new.words or step[0].words)]
         yield from _leaves(child, (*(step for step in path if step not in needless), (new, holds)))
 
@@ -90,11 +100,15 @@ class Tree(Policy):
         columns, labels, said = self.columns or Columns(()), self.labels or (), []
         for path, action in _leaves(self.root):
             conditions = " and ".join(condition(split, holds, columns) for split, holds in path)
-            said.append(f"If {conditions}, choose {labels[action]}." if path else f"Always choose {labels[action]}.")
+            said.append(
+                f"If {conditions}, choose {labels[action]}." if path else f"Always choose {labels[action]}."
+            )
         limits = [f"the rule {self.restriction!r}"] * (self.restriction != UNRESTRICTED)
         if limits := limits + ["the hard mask"] * (self.restrictions.hard is not None):
             order = ", ".join(str(labels[action]) for action in self.fallback)
-            said.append(f"Where {_either(limits)} forbids that, choose the first that is allowed of: {order}.")
+            said.append(
+                f"Where {_either(limits)} forbids that, choose the first that is allowed of: {order}."
+            )
         return said
 
     @property
@@ -118,7 +132,9 @@ class Tree(Policy):
         return "\n".join([*self.sentences(), found])
 
 
-def _scores(fold: Fold, rows: np.ndarray, allowed: np.ndarray, rank: np.ndarray, actions: np.ndarray) -> np.ndarray:
+def _scores(
+    fold: Fold, rows: np.ndarray, allowed: np.ndarray, rank: np.ndarray, actions: np.ndarray
+) -> np.ndarray:
     """`float[rows, actions]`: the doubly robust advantage of naming each action, or else of its fallback."""
     point, taken, model = fold.rows.point[rows], fold.rows.action[rows], fold.model
     scores, places = fold.effects.advantages[point].astype(float), np.arange(len(rows))
@@ -132,7 +148,9 @@ def _scores(fold: Fold, rows: np.ndarray, allowed: np.ndarray, rank: np.ndarray,
     return np.where(allowed[point], scores, instead[:, None])[:, actions] * fold.rows.weight[rows, None]
 
 
-def grow(whole: Rows, rules: Restrictions, allowed: np.ndarray, binds: np.ndarray, depth: int, seed: int) -> Tree:
+def grow(
+    whole: Rows, rules: Restrictions, allowed: np.ndarray, binds: np.ndarray, depth: int, seed: int
+) -> Tree:
     """`rules` is a set of one, with its masks `allowed: bool[P, A]` and where it `binds: bool[P]`."""
     log, rng = whole.log, np.random.default_rng([seed, 1])
     needed = int(intervals.LEAST_EPISODES / _JUDGING)
@@ -152,7 +170,9 @@ def grow(whole: Rows, rules: Restrictions, allowed: np.ndarray, binds: np.ndarra
         allowed, rows = allowed[fold.points], rng.permutation(np.flatnonzero(fold.train))[:_MOST_ROWS]
         obs = fold.rows.obs[fold.rows.point[rows]].reshape(len(rows), -1)
         scores = _scores(fold, rows, allowed, rank, actions)
-        root = _relabelled(search.best_tree(obs, scores, log.columns, depth, states=bool(log.states)), actions.take)
+        root = _relabelled(
+            search.best_tree(obs, scores, log.columns, depth, states=bool(log.states)), actions.take
+        )
         trial = fold.judge(np.where(allowed, ranking(fold.rows.obs), -np.inf).argmax(1))
         (found,) = intervals.estimate(whole, fold.tested(), [trial], binds[None], [0])
     leaves = itertools.count()

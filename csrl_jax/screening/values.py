@@ -67,7 +67,9 @@ class Linear:
     def total(self, weights: np.ndarray) -> np.ndarray:
         """The weighted sum of the rows' features."""
         points, step = self._features.shape[0], self._rows.step
-        by_point = np.stack([np.bincount(self._point, weights * hat[step], points) for hat in self._hats.T], 1)
+        by_point = np.stack(
+            [np.bincount(self._point, weights * hat[step], points) for hat in self._hats.T], 1
+        )
         return (self._features.T @ by_point).T.ravel()
 
     def _by_point(self, coefficients: np.ndarray) -> np.ndarray:

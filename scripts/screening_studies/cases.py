@@ -64,8 +64,12 @@ class OneStep:
         return float(self.rewards(self._people)[np.arange(len(self._people)), act(self._people)].mean())
 
 
-def _treatment(effect: Callable[[np.ndarray], Any], baseline: Callable[[np.ndarray], Any] = lambda _: 0) -> Table:
-    return lambda obs: np.stack([baseline(obs) + 0 * obs[:, 0], baseline(obs) + effect(obs) + 0 * obs[:, 0]], 1)
+def _treatment(
+    effect: Callable[[np.ndarray], Any], baseline: Callable[[np.ndarray], Any] = lambda _: 0
+) -> Table:
+    return lambda obs: np.stack(
+        [baseline(obs) + 0 * obs[:, 0], baseline(obs) + effect(obs) + 0 * obs[:, 0]], 1
+    )
 
 
 def clean(columns: int = 2, **changes: Any) -> OneStep:
@@ -96,7 +100,9 @@ def protocol() -> OneStep:
     def habit(obs: np.ndarray) -> np.ndarray:
         return 1.0 * (np.arange(2) == (np.hypot(obs[:, :1], obs[:, 1:2]) > 1.2))
 
-    return OneStep(4, _treatment(lambda _: 0, lambda obs: -np.hypot(obs[:, 0], obs[:, 1])), habit, rules=TREAT)
+    return OneStep(
+        4, _treatment(lambda _: 0, lambda obs: -np.hypot(obs[:, 0], obs[:, 1])), habit, rules=TREAT
+    )
 
 
 def sloped() -> OneStep:
@@ -154,7 +160,9 @@ def drift() -> NoEffect:
         late = np.arange(episodes) >= episodes / 2
         treated = rng.random(episodes) < 0.2 + 0.6 * late
         columns = dict(state=rng.integers(3, size=episodes), deployment=1 * late, action=1 * treated)
-        return pd.DataFrame(columns | dict(reward=rng.normal(late), probability=0.2 + 0.6 * (treated == late)))
+        return pd.DataFrame(
+            columns | dict(reward=rng.normal(late), probability=0.2 + 0.6 * (treated == late))
+        )
 
     return NoEffect(frame, 0.5)
 
@@ -167,7 +175,9 @@ def drop_out() -> NoEffect:
         for step in range(5):
             action, reward = rng.integers(2, size=len(episode)), rng.normal(size=len(episode))
             leaves = (action == 1) & (reward < 0) & (rng.random(len(episode)) < 0.5) & (step < 4)
-            columns = dict(episode=episode, state=rng.integers(3, size=len(episode)), action=action, reward=reward)
+            columns = dict(
+                episode=episode, state=rng.integers(3, size=len(episode)), action=action, reward=reward
+            )
             steps.append(columns | dict(truncated=leaves, probability=np.full(len(episode), 0.5)))
             episode = episode[~leaves]
         return stacked(steps)
@@ -202,11 +212,16 @@ class Messages:
         x, level, steps = rng.normal(size=(people, 5)), self.trait * rng.normal(size=people), []
         x[:, [0, 4]] = 0
         for _ in range(30):
-            obs, coin = x[:, self.hidden : 4 + bool(self.trait)].astype(np.float32), rng.integers(2, size=people)
+            obs, coin = (
+                x[:, self.hidden : 4 + bool(self.trait)].astype(np.float32),
+                rng.integers(2, size=people),
+            )
             action = coin if act is None else act(obs)
             mean = self.effect * (action * (0.5 + 0.4 * x[:, 1]) - x[:, 0])
             reward = level + rng.normal(mean)
-            steps.append(_named(obs) | dict(episode=np.arange(people), action=action, reward=reward, mean=mean))
+            steps.append(
+                _named(obs) | dict(episode=np.arange(people), action=action, reward=reward, mean=mean)
+            )
             x[:, 0], x[:, 4] = 0.7 * x[:, 0] + 0.15 * action, 0.7 * x[:, 4] + 0.3 * reward
             x[:, 1:4] = 0.6 * x[:, 1:4] + 0.8 * rng.normal(size=(people, 3))
         return steps

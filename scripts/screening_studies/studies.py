@@ -117,7 +117,11 @@ def trial(name: str, seed: int) -> list[dict[str, Any]]:
             value = problem.value(problems.acting(found, rule.name)) if needed else np.nan
             rows.append(
                 {"study": name, "seed": seed, "probabilities": logged, "rule": rule.name}
-                | {"recommended": rule.name == found.recommended, "practice": problem.practice, "value": value}
+                | {
+                    "recommended": rule.name == found.recommended,
+                    "practice": problem.practice,
+                    "value": value,
+                }
                 | rule.estimate._asdict()
             )
     return rows
