@@ -10,6 +10,7 @@ The *wide* one takes it from the rewards that really followed, less what the pas
 contrast between randomised arms (Robins, 1994; Boruvka et al., 2018), and needs no such assumption.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ _SHORT = 0.6
 _DISCOUNT = 0.9
 """Of the rewards by which a policy is chosen where the rows' values cannot be trusted."""
 _MOST_CANCELLING = 1.3
-"""Of the rows' absolute weights over their sum, which is 1 for an average. Beyond it, fewer features serve."""
+"""Beyond this `cancelling` of the rows' weights, fewer features serve."""
 _ANCHOR = 0.5
 """The weight of current practice in the values of a policy that is still being chosen."""
 _MOST_TRAINING_ROWS = 100_000
@@ -61,7 +62,7 @@ class Tested(NamedTuple):
 
     Attributes:
         practice: `float[episodes]`, their returns, with what drop-out hid filled in.
-        memory: `float[2, episodes]`, which has mean zero unless the past foretells more than the row does.
+        memory: `float[tests, episodes]`, which has mean zero unless the past foretells more than the row does.
         row: `int[rows]`, their rows' indices in the whole log.
         residual: `float[rows]`, what the models leave unexplained.
         usual: `int[rows]`, the most usual action.
@@ -79,6 +80,15 @@ class Tested(NamedTuple):
 def z_scores(terms: np.ndarray) -> np.ndarray:
     """How many standard errors the means over the last axis are from zero. Rounding counts for nothing."""
     return terms.sum(-1) / np.sqrt((terms**2).sum(-1) + 1e-6)
+
+
+def cancelling(weights: np.ndarray) -> float:
+    """The sum of the absolute weights over their sum. It is 1 for an average, and more for an extrapolation."""
+    return float(np.abs(weights).sum() / max(weights.sum(), 1e-9))
+
+
+def _clipped(residuals: np.ndarray) -> np.ndarray:
+    return np.clip(residuals, -4 * residuals.std(), 4 * residuals.std())
 
 
 class Fold:
@@ -115,11 +125,30 @@ class Fold:
     def _sums(self, values: np.ndarray, where: np.ndarray) -> np.ndarray:
         return self.rows.by_episode(values)[where[self.rows.last]]
 
-    def _memory(self, where: np.ndarray) -> np.ndarray:
-        """The residuals times the earlier ones of the same episode: all of those, and the recent ones."""
-        rows, residual = self.rows, np.clip(self._residual, *np.array([-4, 4]) * self._residual.std())
+    @cached_property
+    def _echoes(self) -> list[np.ndarray]:
+        """Products by row that average zero if the past foretells no more than the row does.
+
+        They are of a residual and the earlier ones of its episode, all and recent; and of a reward and the
+        episode's mean reward so far, beyond what the row says of both.
+        """
+        rows = self.rows
+        if rows.horizon == 1:
+            return [np.zeros(len(rows))]
+        residual, level = _clipped(self._residual), rows.before(rows.so_far(rows.tamed) / (rows.step + 4))
         past = rows.so_far(residual) / np.sqrt(rows.step + 1), rows.so_far(residual, 0.5)
-        return np.stack([self._sums(residual * rows.before(each), where) for each in past])
+        echoes = [residual * rows.before(each) for each in past]
+        if np.ptp(level):
+            reward, level = (_clipped(x - self._usual(x)) for x in (rows.tamed, level))
+            echoes.append(reward * level * (rows.step > 0))
+        return echoes
+
+    def _memory(self, where: np.ndarray) -> np.ndarray:
+        return np.stack([self._sums(each, where) for each in self._echoes])
+
+    @cached_property
+    def _usual(self) -> Callable[[np.ndarray], np.ndarray]:
+        return self._linear.projector(self.rows.weight * self.train)
 
     def _has_delayed_effects(self) -> bool:
         """Whether one of the commonest actions goes on acting in a way that the rows do not show."""
@@ -132,13 +161,13 @@ class Fold:
         return False
 
     @cached_property
-    def _past(self) -> Linear:
+    def _foretold(self) -> Callable[[np.ndarray], np.ndarray]:
         """What a row and those before it foretell of the rest of the episode, such as the person's level."""
         rows, count = self.rows, self.rows.step + 1
         sums = [rows.so_far(x) / (count + prior) for x in (rows.tamed, self._residual) for prior in (1, 8)]
         features = np.stack([np.ones(len(rows)), *sums, self._residual, self._next_value], 1)
         features[:, 1:] = (features - features.mean(0))[:, 1:] / np.maximum(features.std(0)[1:], 1e-6)
-        return Linear(rows, features, np.arange(len(rows)))
+        return Linear(rows, features, np.arange(len(rows))).projector(self.train * rows.onward)
 
     def _returns(self, decay: float, tamed: np.ndarray, wild: Any = 0) -> np.ndarray:
         """`float[N]`: the decaying sum of `tamed + wild` from each row on, less what the past foretold."""
@@ -146,7 +175,7 @@ class Fold:
         if rows.horizon == 1:
             return tamed + wild
         later = np.roll(rows.to_come(rows.weight * tamed, decay) / rows.weight, -1)
-        foretold = self._past.projection(later, self.train * rows.onward) * ~rows.ends
+        foretold = self._foretold(later) * ~rows.ends
         terms = rows.weight * (tamed + wild) + decay * (rows.weight - rows.onward) * foretold
         return rows.to_come(terms, decay) / rows.weight - rows.before(foretold)
 
@@ -155,7 +184,7 @@ class Fold:
         rows = self.rows
         now = self._returns(0.0, rows.tamed)
         now, later = (
-            x - self._linear.projection(x, rows.weight * self.train)
+            x - self._usual(x)
             for x in (now, self._returns(_DISCOUNT, rows.tamed) - now)
         )
         return now + self.model.effects(later).advantages[rows.point, rows.action]
@@ -192,7 +221,7 @@ class Fold:
             # Visits come from all rows: the test episodes alone would miss many situations.
             whole = trained + linear.moments(matched * test)
             weights = matched * linear.at(solve(whole.T, linear.total(1.0 * start)))
-            if np.abs(weights).sum() <= _MOST_CANCELLING * weights.sum():
+            if cancelling(weights) <= _MOST_CANCELLING:
                 break
 
         def visits(advantages: np.ndarray) -> np.ndarray:
@@ -203,7 +232,7 @@ class Fold:
         narrow = wide = self._sums(visits(self._errors) + (weights - rows.weight) * errors, test)
         delayed = np.zeros((2, len(narrow)))
         if rows.horizon > 1:
-            contrast = weights - rows.weight * linear.projection(weights / rows.weight, rows.weight)
+            contrast = weights - rows.weight * linear.projector(rows.weight)(weights / rows.weight)
             expected = self.effects.advantages[rows.point, rows.action]
             wide = self._sums(visits(expected) + contrast * self._followed[1], test)
             delayed = np.stack([self._sums(contrast * (each - errors), test) for each in self._followed])

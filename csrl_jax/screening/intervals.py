@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from scipy import stats
 
-from csrl_jax.screening.fold import REFUTED, Tested, Trial, z_scores
+from csrl_jax.screening.fold import REFUTED, Tested, Trial, cancelling, z_scores
 from csrl_jax.screening.rows import Rows
 
 LEAST_EPISODES = 20
@@ -87,8 +87,7 @@ def _shortfall(rows: Rows, tested: Tested, trial: Trial, unsupported: float, eff
         return "Every logged episode had the same outcome."
     if unsupported > MOST_UNSUPPORTED:
         return f"The log has almost no cases like {unsupported:.0%} of the decisions that matter here."
-    steps = trial.weight.sum()
-    if np.abs(trial.weight).sum() > 3 * steps or steps > 1.5 * rows.horizon * len(trial.narrow):
+    if cancelling(trial.weight) > 3 or trial.weight.sum() > 1.5 * rows.horizon * len(trial.narrow):
         return "The policy leads too far from the logged episodes for them to say how it would do."
     if effective < LEAST_EPISODES:
         return f"The estimate would rest on about {int(effective)} episodes, and it needs {LEAST_EPISODES}."
@@ -145,7 +144,9 @@ def estimate(
     }
     tail = _tail([each[-1] for each in terms.values()])
     for k, each in terms.items():
-        widening, unseen = 1 + min(1, changed[k] / _UNSTABLE), _unseen(rows, tested, trials[k])
+        # Weights of both signs extrapolate, and then the folds' values depend on each other as their policies do.
+        widening = 1 + min(1, max(changed[k] / _UNSTABLE, cancelling(trials[k].weight) - 1))
+        unseen = _unseen(rows, tested, trials[k])
         gains, errors = np.mean(each, 1), np.sqrt(widening * stats.sem(each, 1) ** 2 + unseen)
         margins = errors * stats.t.isf(tail, found[k].effective_episodes - 1)
         value_error = np.sqrt(widening * stats.sem(each[-1] + tested.practice) ** 2 + unseen)

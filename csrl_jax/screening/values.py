@@ -4,10 +4,11 @@ Least-squares temporal differences give both a policy's values and the rows' wei
 one linear system and its transpose (Uehara, Huang and Jiang, 2020).
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from csrl_jax.screening.rows import Rows
 
@@ -85,9 +86,11 @@ class Linear:
         later = values[rows.guess] * ~rows.ends[:, None] if guessed else rows.later @ values
         return np.einsum("nk,nk->n", later, self._hats[rows.step + 1])
 
-    def projection(self, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """`float[N]`: the weighted least-squares fit to the rows' targets."""
-        return self.at(solve(self.moments(weights, onward=False), self.total(weights * targets)))
+    def projector(self, weights: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """From targets `float[N]` to their weighted least-squares fit."""
+        moments = self.moments(weights, onward=False)
+        factors = linalg.lu_factor(moments + _RIDGE * np.eye(len(moments)))
+        return lambda targets: self.at(linalg.lu_solve(factors, self.total(weights * targets)))
 
 
 def solve(moments: np.ndarray, right: np.ndarray) -> np.ndarray:
