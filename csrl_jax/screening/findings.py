@@ -10,7 +10,7 @@ from csrl_jax.rules.sets import UNRESTRICTED, Restrictions
 from csrl_jax.screening.intervals import Estimate
 from csrl_jax.screening.rows import Rows
 
-_CHANGES = 5
+_CHANGES, _LEAST_SHARE = 5, 0.03
 _LEAST_EPISODES = 10
 """A change that concerns fewer is not described, since its typical values could be one person's."""
 
@@ -91,7 +91,8 @@ def _telling(log: Log, there: np.ndarray, everywhere: np.ndarray) -> list[tuple[
             continue
         if words := log.columns.categories.get(name):
             word = np.bincount(here.astype(int)).argmax()
-            found.append((2 * (np.mean(here == word) - np.mean(overall == word)), (name, words[word], None)))
+            share = np.mean(here == word)
+            found.append((2 * (share - np.mean(overall == word)) * (share > 2 / 3), (name, words[word], None)))
         else:
             typical = float(np.median(here))
             rank = (np.mean(overall < typical) + np.mean(overall <= typical)) / 2
@@ -105,7 +106,8 @@ def _changes(rows: Rows, sample: np.ndarray, usual: np.ndarray, taken: np.ndarra
     pairs = np.where(usual == taken, -1, usual * len(log.actions) + taken)
     kinds, counts = np.unique(pairs[pairs >= 0], return_counts=True)
     changes = []
-    for kind in kinds[np.argsort(-counts, kind="stable")[:_CHANGES]]:
+    commonest = np.argsort(-counts, kind="stable")[:_CHANGES]
+    for kind in kinds[commonest[counts[commonest] >= _LEAST_SHARE * counts.sum()]]:
         there, states, columns = obs[pairs == kind], [], []
         if len(np.unique(episode[pairs == kind])) < _LEAST_EPISODES:
             continue

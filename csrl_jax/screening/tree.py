@@ -99,7 +99,8 @@ class Tree(Policy):
         """A sentence for each leaf, and one for where a rule or the hard mask forbids a leaf's action."""
         columns, labels, said = self.columns or Columns(()), self.labels or (), []
         for path, action in _leaves(self.root):
-            conditions = " and ".join(condition(split, holds, columns) for split, holds in path)
+            each = [condition(split, holds, columns) for split, holds in path]
+            conditions = (", and " if any(" or " in x for x in each) else " and ").join(each)
             said.append(
                 f"If {conditions}, choose {labels[action]}." if path else f"Always choose {labels[action]}."
             )
