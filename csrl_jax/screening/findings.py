@@ -92,7 +92,9 @@ def _telling(log: Log, there: np.ndarray, everywhere: np.ndarray) -> list[tuple[
         if words := log.columns.categories.get(name):
             word = np.bincount(here.astype(int)).argmax()
             share = np.mean(here == word)
-            found.append((2 * (share - np.mean(overall == word)) * (share > 2 / 3), (name, words[word], None)))
+            found.append(
+                (2 * (share - np.mean(overall == word)) * (share > 2 / 3), (name, words[word], None))
+            )
         else:
             typical = float(np.median(here))
             rank = (np.mean(overall < typical) + np.mean(overall <= typical)) / 2

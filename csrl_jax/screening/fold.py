@@ -183,15 +183,14 @@ class Fold:
         """The reward, plus the action's effect on later ones. That is far noisier, so it is fitted apart."""
         rows = self.rows
         now = self._returns(0.0, rows.tamed)
-        now, later = (
-            x - self._usual(x)
-            for x in (now, self._returns(_DISCOUNT, rows.tamed) - now)
-        )
+        now, later = (x - self._usual(x) for x in (now, self._returns(_DISCOUNT, rows.tamed) - now))
         return now + self.model.effects(later).advantages[rows.point, rows.action]
 
     @cached_property
     def _followed(self) -> list[np.ndarray]:
-        return [self._returns(decay, self._errors, self._wild) for decay in (_SHORT, 1.0)]
+        """Returns without the effects of the later actions, which in a cohort go with this one's rule."""
+        own = self.effects.advantages[self.rows.point, self.rows.action]
+        return [own + self._returns(decay, self._errors - own, self._wild) for decay in (_SHORT, 1.0)]
 
     def _agreement(self, policy: np.ndarray) -> np.ndarray:
         return (policy[self.rows.point] == self.rows.action) / self.model.chance
@@ -242,7 +241,7 @@ class Fold:
 
     def tested(self) -> Tested:
         rows, test = self.rows, self.test
-        practice = (self._value + self._followed[1])[test & (rows.step == 0)]
+        practice = (self._value + self._returns(1.0, self._errors, self._wild))[test & (rows.step == 0)]
         choice = ((self.model.support >= 3).sum(1) > 1)[rows.point]
         if rows.probability is not None or rows.log.states:
             choice = self.model.chance < 0.999

@@ -5,8 +5,10 @@ values are means of expected rewards over people who meet the same random number
 """
 
 import functools
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 import csrl_jax as csrl
+from csrl_jax.logs.log import Log
 from csrl_jax.rules.sets import Restrictions
 from scripts.screening_studies.problems import Act, draw, stacked
 
@@ -187,7 +190,7 @@ def drop_out() -> NoEffect:
 
 @dataclass(frozen=True)
 class Messages:
-    """30 days and a fair coin. A message adds `effect` times 0.5 + 0.4 x1, and fatigue is taken from each reward.
+    """Some `days` and a fair coin. A message adds `effect` times 0.5 + 0.4 x1, and fatigue is taken away.
 
     Fatigue is x0, which becomes 0.7 of itself plus 0.15 for a message. The other three columns keep 0.6
     of themselves.
@@ -205,41 +208,61 @@ class Messages:
     hidden: bool = False
     leaving: float = 0.0
     staggered: bool = False
+    days: int = 30
     actions, rules = 2, TREAT
 
-    def _play(self, act: Act | None, people: int, rng: np.random.Generator) -> list[dict[str, Any]]:
-        """With no `act`, the coin decides."""
-        x, level, steps = rng.normal(size=(people, 5)), self.trait * rng.normal(size=people), []
+    def play(self, act: Act | None, people: int, rng: np.random.Generator) -> Iterator[dict[str, Any]]:
+        """Each day's rows. With no `act`, the coin decides. `mean` is what the actions did to the reward."""
+        x, level = rng.normal(size=(people, 5)), self.trait * rng.normal(size=people)
         x[:, [0, 4]] = 0
-        for _ in range(30):
-            obs, coin = (
-                x[:, self.hidden : 4 + bool(self.trait)].astype(np.float32),
-                rng.integers(2, size=people),
-            )
+        for _ in range(self.days):
+            obs = x[:, self.hidden : 4 + bool(self.trait)].astype(np.float32)
+            coin = rng.integers(2, size=people)
             action = coin if act is None else act(obs)
             mean = self.effect * (action * (0.5 + 0.4 * x[:, 1]) - x[:, 0])
             reward = level + rng.normal(mean)
-            steps.append(
-                _named(obs) | dict(episode=np.arange(people), action=action, reward=reward, mean=mean)
-            )
+            yield _named(obs) | dict(episode=np.arange(people), action=action, reward=reward, mean=mean)
             x[:, 0], x[:, 4] = 0.7 * x[:, 0] + 0.15 * action, 0.7 * x[:, 4] + 0.3 * reward
             x[:, 1:4] = 0.6 * x[:, 1:4] + 0.8 * rng.normal(size=(people, 3))
-        return steps
 
     def frame(self, episodes: int, rng: np.random.Generator) -> pd.DataFrame:
-        frame = stacked(self._play(None, episodes, rng)).drop(columns="mean")
+        frame = stacked(list(self.play(None, episodes, rng))).drop(columns="mean")
         leaves = (frame.action == 1) & (frame.reward < -1) & (rng.random(len(frame)) < self.leaving)
-        leaves |= self.staggered & (frame.step == rng.integers(60, size=episodes)[frame.episode])
+        leaves |= self.staggered & (frame.step == rng.integers(2 * self.days, size=episodes)[frame.episode])
         frame = frame.assign(truncated=leaves, reward=frame.reward + self.shift, probability=0.5)
         return frame[leaves.groupby(frame.episode).cumsum() == leaves]
 
     @property
     def practice(self) -> float:
-        return 30 * self.shift + self.effect * (30 * 0.25 - sum(0.25 * (1 - 0.7**day) for day in range(30)))
+        return self.days * self.shift + self.effect * sum(0.25 * 0.7**day for day in range(self.days))
 
     def value(self, act: Act) -> float:
-        steps = self._play(act, 1000 * bool(self.effect) + 1, np.random.default_rng(1))
+        steps = list(
+            self.play(act, int(self.effect != 0) * 45_000 // self.days + 1, np.random.default_rng(1))
+        )
         # The mean of x1 is known to be 0, so its part that no policy changes is taken out.
         luck = self.effect * 0.2 * sum(step[f"x{1 - self.hidden}"].mean() for step in steps)
         share = 2 * np.mean([step["action"] for step in steps])
-        return float(30 * self.shift + sum(step["mean"].mean() for step in steps) - share * luck)
+        return float(self.days * self.shift + sum(step["mean"].mean() for step in steps) - share * luck)
+
+
+@dataclass(frozen=True)
+class Served(Messages):
+    """The same people in ten waves, served by a cohort that learns as it goes, among two rules and `U`."""
+
+    rules = csrl.restrictions(
+        keen=lambda obs: jnp.arange(2) == (obs[1] > -0.5), rested=lambda obs: jnp.array([True, obs[0] < 0.1])
+    )
+
+    def journal(self, episodes: int, seed: int) -> tuple[Log, float]:
+        """Its log, and the true value of what it did, which differs from one journal to the next."""
+        rng, total, example = np.random.default_rng(seed), 0.0, np.zeros(4 + bool(self.trait))
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "journal.db"
+            with csrl.Cohort(example, 2, self.rules, gamma=0.9, journal=path, seed=seed) as cohort:
+                for ids in np.array_split(np.arange(episodes), 10):
+                    days = self.play(functools.partial(cohort.act, episode=ids), len(ids), rng)
+                    for day, rows in enumerate(days, 1):
+                        cohort.observe(None, rows["reward"], np.full(len(ids), day == self.days), episode=ids)
+                        total += rows["mean"].sum()
+            return csrl.read_log(path), total / episodes

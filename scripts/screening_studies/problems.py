@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from scipy import special
 import csrl_jax as csrl
 from csrl_jax.rules.sets import Restrictions
 from csrl_jax.screening.screening import Screening
+from csrl_jax.screening.tree import Tree
 from envs_jax import sepsis
 
 Act = Callable[[np.ndarray], np.ndarray]
@@ -38,25 +39,24 @@ class Problem(Protocol):
         """The true value of a policy."""
 
 
-def acting(screening: Screening, restriction: str) -> Act:
-    """A restriction's policy. LightGBM evaluates its trees, which spares a compilation for each log."""
-    rules, actions = screening.restrictions.only(restriction), len(screening.log.actions)
-    ranking = screening._rankings[screening.restrictions.names.index(restriction)]
+def acting(screening: Screening, rules: Restrictions, policy: str | Tree) -> Act:
+    """A restriction's policy, or a tree with no rule. NumPy evaluates it, which spares a compilation a log."""
+    k = 0 if isinstance(policy, Tree) else screening.restrictions.names.index(policy)
+    ranking = cast(Any, policy.learner).ranking if isinstance(policy, Tree) else screening._rankings[k]
 
     def act(obs: np.ndarray) -> np.ndarray:
         obs = np.zeros(len(obs), np.int32) if screening.log.states and obs.ndim > 1 else obs
-        allowed = _allowed(rules, actions)(obs)[:, 0]
-        if (np.sum(allowed, 1) == 1).all():
-            return np.argmax(allowed, 1)
+        allowed = np.asarray(_masks(rules, len(screening.log.actions))(obs))[:, k]
+        if (allowed.sum(1) == 1).all():
+            return allowed.argmax(1)
         return np.where(allowed, ranking(obs), -np.inf).argmax(1)
 
     return act
 
 
 @functools.cache
-def _allowed(rules: Restrictions, actions: int) -> Callable[[np.ndarray], np.ndarray]:
-    compiled = jax.jit(jax.vmap(lambda obs: rules.at_observation(obs, actions)))
-    return lambda obs: np.asarray(compiled(obs))
+def _masks(rules: Restrictions, actions: int) -> Callable[[np.ndarray], jax.Array]:
+    return jax.jit(jax.vmap(lambda obs: rules.at_observation(obs, actions)))
 
 
 def draw(cumulative: np.ndarray, rng: np.random.Generator) -> np.ndarray:

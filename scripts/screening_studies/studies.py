@@ -2,7 +2,7 @@
 
 import bisect
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -11,8 +11,11 @@ import numpy as np
 import pandas as pd
 
 import csrl_jax as csrl
+from csrl_jax.logs.log import Log
+from csrl_jax.screening.search import decide
+from csrl_jax.screening.tree import Tree
 from scripts.screening_studies import cases, problems
-from scripts.screening_studies.cases import Messages
+from scripts.screening_studies.cases import Messages, Served
 from scripts.screening_studies.problems import CartPole, Dosing, Finite, Problem
 
 
@@ -87,6 +90,9 @@ STUDIES = {
     "hidden fatigue": _case(partial(Messages, hidden=True), 300),
     "traits, drop-out": _case(partial(Messages, trait=1, leaving=0.2), 300),
     "staggered": _case(partial(Messages, staggered=True), 300),
+    "planted": _case(cases.planted, 4000),
+    "journal": _case(partial(Served, trait=1, days=8), 600),
+    "journal, no effect": _case(partial(Served, effect=0, days=1), 2000),
     "ward": Study(problems.ward, 500, 100, (True,)),
     "river": Study(problems.river, 500, 100, (True,)),
     "dosing": Study(Dosing, 500, 100),
@@ -105,25 +111,46 @@ def _problem(name: str) -> Problem:
     return STUDIES[name].problem()
 
 
-def trial(name: str, seed: int) -> list[dict[str, Any]]:
-    """Screen one log. There is a row for each restriction and each way of reading it."""
-    study, problem, rows = STUDIES[name], _problem(name), []
+def _logs(name: str, seed: int) -> Iterator[tuple[Log, float]]:
+    """One log in each way of reading it, with the true value of its practice."""
+    study, problem = STUDIES[name], _problem(name)
+    if isinstance(problem, Served):
+        yield problem.journal(study.episodes, seed)
+        return
     frame = problem.frame(study.episodes, np.random.default_rng(seed))
     for logged in study.probabilities:
-        log = csrl.read_log(frame, problem.actions, probability="probability" if logged else None)
+        probability = "probability" if logged else None
+        yield csrl.read_log(frame, problem.actions, probability=probability), problem.practice
+
+
+def _is_planted(tree: Tree) -> bool:
+    """Whether it reads only the planted rule's two columns, and agrees with it on 95% of people."""
+    obs = np.random.default_rng(0).normal(size=(10_000, len(tree.columns or ()))).astype(np.float32)
+    actions = decide(tree.root, obs)
+    reads_others = (actions != decide(tree.root, obs * (np.arange(obs.shape[1]) < 2))).any()
+    return not reads_others and np.mean(actions == cases.planted().rewards(obs).argmax(1)) >= 0.95
+
+
+def trial(name: str, seed: int) -> list[dict[str, Any]]:
+    """Screen one log. For each way of reading it, there is a row for each restriction and one for the tree."""
+    problem, rows = _problem(name), []
+    for log, practice in _logs(name, seed):
         found = csrl.screen(log, problem.rules, progress=False)
-        for rule in found._findings.rules:
-            needed = rule.name == "U" or not rule.estimate.shortfall
-            value = problem.value(problems.acting(found, rule.name)) if needed else np.nan
+        judged: dict[str, Any] = {rule.name: rule.estimate for rule in found._findings.rules}
+        judged["tree"] = tree = found.tree()
+        for rule, each in judged.items():
+            act = problems.acting(found, problem.rules, tree if rule == "tree" else rule)
             rows.append(
-                {"study": name, "seed": seed, "probabilities": logged, "rule": rule.name}
+                {"study": name, "seed": seed, "probabilities": log.probability is not None, "rule": rule}
+                | {"recommended": rule == found.recommended, "practice": practice}
+                | {"value": problem.value(act) if rule == "U" or not each.shortfall else np.nan}
                 | {
-                    "recommended": rule.name == found.recommended,
-                    "practice": problem.practice,
-                    "value": value,
+                    field: getattr(each, field, "")
+                    for field in ("gain", "low", "high", "method", "shortfall")
                 }
-                | rule.estimate._asdict()
             )
+        if name == "planted":
+            rows[-1]["recovered"] = float(_is_planted(tree))
     return rows
 
 
@@ -155,7 +182,7 @@ def safety(trials: pd.DataFrame) -> pd.DataFrame:
     It is safe if that value is within 1% of current practice, or better.
     """
     # The rule `known` comes from the true model. Where it won, the best of the others takes its place.
-    own = trials[trials["rule"] != "known"].assign(false=_is_false(trials))
+    own = trials[~trials["rule"].isin(["known", "tree"])].assign(false=_is_false(trials))
     logs = ["study", "probabilities", "seed"]
     own["false"] = own.groupby(logs)["false"].transform("any")
     chosen = own.sort_values(["recommended", "low"], ascending=False).drop_duplicates(logs).sort_index()
@@ -164,7 +191,7 @@ def safety(trials: pd.DataFrame) -> pd.DataFrame:
         chosen.assign(value=value, safe=value >= chosen["practice"] - 0.01 * chosen["practice"].abs())
         .groupby(["study", "probabilities"], sort=False)
         .agg(
-            practice=("practice", "first"),
+            practice=("practice", "mean"),
             mean=("value", "mean"),
             worst=("value", "min"),
             safe=("safe", "mean"),

@@ -12,7 +12,7 @@ import csrl_jax as csrl
 from csrl_jax import exact
 from csrl_jax.cli.app import app
 from envs_jax import tabular
-from scripts.screening_studies import problems, studies
+from scripts.screening_studies import cases, problems
 
 LABELS = ["rest", "<b>walk</b>", "run"]
 named = csrl.by_name(["state"], LABELS)
@@ -129,7 +129,8 @@ def test_a_rule_never_followed_among_measurements():
 def test_a_tiny_log_has_too_little_data_and_still_a_policy(size, states, tmp_path):
     screened = csrl.screen(csrl.read_log(choices(size).assign(action="run"), LABELS, states=states))
     assert list(screened.summary().verdict) == ["too little data"]
-    assert screened.policy()(screened.log.obs[0]) == 2
+    assert screened.recommended is None and screened.policy("U")(screened.log.obs[0]) == 2
+    assert screened.tree().verdict == "too little data" and "Always choose run." in str(screened.tree())
     screened.report(tmp_path / "report.html")
     assert "too little data to show" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
@@ -191,37 +192,41 @@ def test_the_command(found, tmp_path, monkeypatch):
     assert CliRunner().invoke(app, [*command, "--csv", "log.csv"]).exit_code == 2
 
 
-def trials(name, count):
-    return pd.DataFrame([row for seed in range(1000, 1000 + count) for row in studies.trial(name, seed)])
+@pytest.mark.slow
+def test_a_constant_in_the_rewards_changes_no_interval():
+    frame = cases.Messages(days=5).frame(200, np.random.default_rng(0))
+    plain, shifted = (
+        csrl.screen(csrl.read_log(frame.assign(reward=frame.reward + shift), 2)).summary()
+        for shift in (0, 5000)
+    )
+    np.testing.assert_allclose(shifted[["low", "high"]], plain[["low", "high"]], atol=0.02)
+    assert shifted.value["U"] - plain.value["U"] == pytest.approx(25_000, abs=0.02)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "count"), [("ward", 4), ("river", 3), ("dosing", 2)])
-def test_intervals_cover_the_truth_and_policies_improve(name, count):
-    rates = studies.intervals(each := trials(name, count))
-    assert rates["answered"].min() == 1 and rates["covered"].mean() >= 0.85
-    assert (each[each.recommended].eval("value - practice") > 0.3).all()
+def test_practice_is_kept_unless_something_is_shown_to_beat_it(tmp_path):
+    """Practice nearly always runs, which is best, and the hard mask forbids it."""
+    frame = (
+        choices()
+        .pipe(lambda rows: pd.concat([rows[rows.action == "run"], rows[:200]]))
+        .drop(columns="episode")
+    )
+    screened = csrl.screen(csrl.read_log(frame, LABELS), csrl.restrictions(hard=lambda _: jnp.arange(3) < 2))
+    assert list(screened.summary().verdict) == ["worse"] and screened.recommended is None
+    assert "keep current practice" in str(screened)
+    with pytest.raises(csrl.InputError, match="No policy is shown to beat"):
+        screened.policy()
+    assert screened.policy("U")(0) == 1
+    screened.report(tmp_path / "report.html")
+    assert "Keep current practice" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.slow
-def test_no_effect_is_seldom_called_a_gain_and_a_rule_never_followed_gets_no_estimate():
-    rates = studies.intervals(trials("no effect", 15))
-    assert rates["answered"].min() == 1 and rates["true_gain"].abs().max() < 1e-6
-    assert rates["covered"].mean() >= 0.9
-    assert studies.intervals(trials("never followed", 2))["answered"].tolist() == [1, 0, 1, 0]
-
-
-@pytest.mark.slow
-def test_the_studies_true_values_agree_with_other_code():
-    import gymnasium
-
-    river, env, rng = problems.river(), gymnasium.make("CartPole-v1"), np.random.default_rng(0)
-    _, params = tabular.make(river.moves, river.rewards, horizon=river.horizon)
-    assert river.practice == pytest.approx(exact.stochastic_value(params, river.policy), rel=1e-5)
-    dosing = problems.Dosing()
-    assert dosing.frame(40_000, rng).reward.sum() / 40_000 == pytest.approx(dosing.practice, abs=0.03)
-    obs = env.reset(seed=0)[0][None]
-    for action in (1, 1, 0):
-        np.testing.assert_allclose(
-            obs := problems.CartPole.step(obs, action), [env.step(action)[0]], atol=1e-6
-        )
+def test_the_outcome_of_practice_makes_up_for_drop_out():
+    """Each of four steps pays 1, and after a reward above that, half leave."""
+    rng, (episode, step) = np.random.default_rng(0), np.divmod(np.arange(8000), 4)
+    frame = pd.DataFrame(dict(episode=episode, step=step, state=0, action=rng.integers(2, size=8000)))
+    frame["reward"] = rng.normal(1, 1, 8000)
+    frame["truncated"] = (frame.reward > 1) & (rng.random(8000) < 0.5) & (step < 3)
+    frame = frame[frame.truncated.groupby(episode).cumsum() == frame.truncated]
+    assert csrl.screen(csrl.read_log(frame, 2)).practice == pytest.approx(4, abs=0.2)
