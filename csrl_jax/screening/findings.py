@@ -16,7 +16,7 @@ _LEAST_EPISODES = 10
 
 
 class Masks(NamedTuple):
-    """By point: each rule inside the hard mask `bool[K, P, A]`, that mask `bool[P, A]`, and two `bool[K, P]`."""
+    """By point: each rule in the hard mask `bool[K, P, A]`, that mask `bool[P, A]`, two `bool[K, P]`."""
 
     allowed: np.ndarray
     legal: np.ndarray

@@ -62,7 +62,7 @@ class Tested(NamedTuple):
 
     Attributes:
         practice: `float[episodes]`, their returns, with what drop-out hid filled in.
-        memory: `float[tests, episodes]`, which has mean zero unless the past foretells more than the row does.
+        memory: `float[tests, episodes]`, of mean zero unless the past foretells more than the row does.
         row: `int[rows]`, their rows' indices in the whole log.
         residual: `float[rows]`, what the models leave unexplained.
         usual: `int[rows]`, the most usual action.
@@ -83,7 +83,7 @@ def z_scores(terms: np.ndarray) -> np.ndarray:
 
 
 def cancelling(weights: np.ndarray) -> float:
-    """The sum of the absolute weights over their sum. It is 1 for an average, and more for an extrapolation."""
+    """The sum of the absolute weights over their sum. It is 1 for an average, and more beyond the data."""
     return float(np.abs(weights).sum() / max(weights.sum(), 1e-9))
 
 
@@ -103,7 +103,8 @@ class Fold:
         rows, self._row = self.rows, np.flatnonzero(kept)
         self.test = test[whole.episode][kept]
         self.train = ~self.test
-        self.model: Model = (States if rows.log.states else Measurements)(rows, self.train, rng)
+        kind: Callable[..., Model] = States if rows.log.states else Measurements
+        self.model = kind(rows, self.train, rng)
 
         self._linear, weights = Linear(rows, self.model.features), rows.weight * self.train
         self._practice = self._linear.moments(weights)

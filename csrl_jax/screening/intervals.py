@@ -144,12 +144,13 @@ def estimate(
     }
     tail = _tail([each[-1] for each in terms.values()])
     for k, each in terms.items():
-        # Weights of both signs extrapolate, and then the folds' values depend on each other as their policies do.
+        # Where weights cancel, the folds' values depend on each other just as their policies do.
         widening = 1 + min(1, max(changed[k] / _UNSTABLE, cancelling(trials[k].weight) - 1))
         unseen = _unseen(rows, tested, trials[k])
         gains, errors = np.mean(each, 1), np.sqrt(widening * stats.sem(each, 1) ** 2 + unseen)
         margins = errors * stats.t.isf(tail, found[k].effective_episodes - 1)
         value_error = np.sqrt(widening * stats.sem(each[-1] + tested.practice) ** 2 + unseen)
         numbers = gains[0], (gains - margins).min(), (gains + margins).max(), value_error
-        found[k] = Estimate(*(float(rows.unit * x) for x in numbers), *found[k][4:])  # type: ignore[arg-type]
+        gain, low, high, value_error = (float(rows.unit * x) for x in numbers)
+        found[k] = found[k]._replace(gain=gain, low=low, high=high, value_error=value_error)
     return found

@@ -58,8 +58,8 @@ class _Trees(NamedTuple):
     def advantages(self, x: Any, habit: Any, xp: Any = np) -> Any:
         effects = xp.zeros_like(habit) + self.constant
         for action, model in self.effects.items():
-            unit = np.float32([-1, 1] if len(self.constant) == 2 else np.arange(len(self.constant)) == action)
-            effects += model(x, xp) * unit
+            unit = [-1, 1] if len(self.constant) == 2 else np.arange(len(self.constant)) == action
+            effects += model(x, xp) * np.array(unit, np.float32)
         return effects * (1 - habit)
 
 
@@ -172,7 +172,9 @@ class Measurements:
         yield np.column_stack([self.features, np.clip(_standardised(more), -4, 4)])
         yield self._plain
 
-    pooled = staticmethod(_Pooled)
+    @staticmethod
+    def pooled(rankings: Sequence[_Trees]) -> _Pooled:
+        return _Pooled(rankings)
 
 
 def _standardised(columns: np.ndarray) -> np.ndarray:

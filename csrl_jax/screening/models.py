@@ -51,7 +51,7 @@ class Model(Protocol):
         """Features for the gain of `policy: int[P]`: the richest first, and then any plainer ones."""
 
     @staticmethod
-    def pooled(rankings: Sequence[Any]) -> Ranking:
+    def pooled(rankings: Sequence[Any], /) -> Ranking:
         """One ranking from those of all folds."""
 
 

@@ -163,7 +163,7 @@ def _points(log: Log, foreseen: bool) -> tuple[np.ndarray, ...]:
 
 
 def _weights(rows: Rows, rng: np.random.Generator) -> np.ndarray:
-    """Inverse probabilities of censoring (Robins and Rotnitzky, 1992), given all that a row and its past show."""
+    """Inverse probabilities of censoring (Robins and Rotnitzky, 1992), given a row and its past."""
     log, at_risk = rows.log, np.flatnonzero(~rows.ends)
     if not rows.last[at_risk].any():
         return np.ones(len(rows))

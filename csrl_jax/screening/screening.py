@@ -208,7 +208,7 @@ def screen(log: Log, rules: Restrictions | None = None, *, seed: int = 0, progre
     rng = np.random.default_rng(seed)
     rows = arrange(log, rng)
     masks = _masks(rules, rows.obs, len(log.actions))
-    if (stuck := rows.point[~masks.legal.any(1)[rows.point]]).size:
+    if (stuck := rows.point[~masks.legal[rows.point].any(1)]).size:
         obs = rows.obs[stuck[0]]
         advice = f" {NAN_ADVICE}" if np.isnan(obs).any() else ""
         raise InputError(f"The hard mask allows no action at the logged observation {show(obs)}.{advice}")

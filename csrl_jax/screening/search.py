@@ -14,6 +14,8 @@ from csrl_jax.base.columns import Columns
 _THRESHOLDS, _MOST_WORDS, _FEW_WORDS, _MOST_COLUMNS = 48, 128, 6, 30
 _LEAST_ROWS, _LEAST_SHARE = 20, 0.02
 """Of a leaf."""
+_LATER_SPLIT = 2.0
+"""Standard errors of gain that a split needs, once one has shown that people call for different actions."""
 
 
 class Split(NamedTuple):
@@ -45,6 +47,10 @@ def decide(tree: Node | int, obs: Any, xp: Any = np) -> Any:
     return xp.where(holds, decide(tree.yes, obs, xp), decide(tree.no, obs, xp))
 
 
+def _splits(tree: Node | int) -> int:
+    return 1 + _splits(tree.yes) + _splits(tree.no) if isinstance(tree, Node) else 0
+
+
 def _roundest(low: float, high: float) -> float:
     """The number with the fewest digits from `low` to `high`."""
     if low <= 0 <= high:
@@ -58,7 +64,7 @@ def _roundest(low: float, high: float) -> float:
 
 
 class _Column(NamedTuple):
-    """A column's splits. `sides: float[splits, bins]` is 1 where one holds, and `bins: int[N]` are the rows'."""
+    """A column's splits, the rows' `bins: int[N]`, and `sides: float[splits, bins]`, 1 where one holds."""
 
     splits: list[Split]
     sides: np.ndarray
@@ -94,7 +100,7 @@ class _Column(NamedTuple):
             whole = math.floor if (distinct % 1 == 0).all() else float
             thresholds = sorted({whole(_roundest(float(low), float(high))) for low, high in ranges})
             splits = [Split(place, each) for each in thresholds] + splits
-            bins = bins * (len(thresholds) + 1) + np.searchsorted(np.float32(thresholds), values)
+            bins = bins * (len(thresholds) + 1) + np.searchsorted(np.array(thresholds, np.float32), values)
         if missing.any():
             splits += [split._replace(missing=True) for split in (Split(place), *splits)]
         _, first, bins = np.unique(np.where(missing, -1, bins), return_index=True, return_inverse=True)
@@ -106,10 +112,10 @@ class _Search:
         self._obs, self._scores, self._columns = obs, scores, columns
         self._channels = np.vstack([scores.T, np.ones(len(scores))])
         self._least = max(_LEAST_ROWS, _LEAST_SHARE * len(scores))
-        self._significance = math.sqrt(2 * math.log(8 * max(len(columns), 1)))
+        self._first_split = math.sqrt(2 * math.log(8 * max(len(columns), 1)))
 
     def _sums(self, rows: np.ndarray, *columns: _Column) -> np.ndarray:
-        """`float[A + 1, splits, ...]`: each action's score and the count, over the rows at which they hold."""
+        """`float[A + 1, splits, ...]`: each action's score and the count, over rows where they hold."""
         shape = tuple(column.sides.shape[1] for column in columns)
         cell = np.ravel_multi_index(tuple(column.bins[rows] for column in columns), shape)
         sums = np.stack([np.bincount(cell, x[rows], math.prod(shape)) for x in self._channels])
@@ -135,17 +141,19 @@ class _Search:
         place = np.argmax(worth >= worth.max() - 1e-9 * len(rows))
         return [None, *(split for column in self._columns for split in column.splits)][place]
 
-    def best(self, rows: np.ndarray, depth: int) -> Node | int:
+    def best(self, rows: np.ndarray, depth: int, *, whole: bool = False) -> Node | int:
         if not depth:
             return int(self._scores[rows].sum(0).argmax())
-        simpler = self.best(rows, depth - 1)
+        simpler = self.best(rows, depth - 1, whole=whole)
         if (split := self._root(rows, depth > 1)) is None:
             return simpler
         holds = split.holds(self._obs[rows, split.column])
         tree = Node(split, self.best(rows[holds], depth - 1), self.best(rows[~holds], depth - 1))
         new, old = (self._scores[rows, decide(each, self._obs[rows])] for each in (tree, simpler))
         gains = new - old
-        return tree if gains.sum() > self._significance * np.linalg.norm(gains) + 1e-9 else simpler
+        each = self._first_split if whole and not isinstance(simpler, Node) else _LATER_SPLIT
+        needed = each * math.sqrt(max(_splits(tree) - _splits(simpler), 1))
+        return tree if gains.sum() > needed * np.linalg.norm(gains) + 1e-9 else simpler
 
 
 def _variation(column: _Column, scores: np.ndarray) -> float:
@@ -169,4 +177,4 @@ def best_tree(
     found = [column for column in found if column.splits]
     if len(found) > _MOST_COLUMNS:
         found = sorted(found, key=lambda column: -_variation(column, scores))[:_MOST_COLUMNS]
-    return _Search(obs, scores, found).best(np.arange(len(obs)), depth)
+    return _Search(obs, scores, found).best(np.arange(len(obs)), depth, whole=True)

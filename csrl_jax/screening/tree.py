@@ -127,8 +127,9 @@ class Tree(Policy):
         found = f"There is too little data to judge this tree. {self.shortfall}"
         if not self.shortfall:
             found = (
-                f"Its gain over current practice is {number(self.gain)}, with a 95% interval from {number(self.low)} "
-                f"to {number(self.high)} ({self.verdict}), on {self.judged_on:,} episodes that did not choose it."
+                f"Its gain over current practice is {number(self.gain)} ({self.verdict}), with a 95% "
+                f"interval from {number(self.low)} to {number(self.high)}, on {self.judged_on:,} episodes "
+                "that did not choose it."
             )
         return "\n".join([*self.sentences(), found])
 

@@ -39,7 +39,7 @@ def _scaled(matrix: Any, factors: np.ndarray) -> Any:
 
 
 class Linear:
-    """Over `features: float[P, F]`, which may be sparse. `point` gives each row's, if `rows.point` does not."""
+    """Over `features: float[P, F]`, dense or sparse. `point` gives each row's, if not `rows.point`."""
 
     def __init__(self, rows: Rows, features: Any, point: np.ndarray | None = None):
         self._rows, self._features = rows, features

@@ -80,8 +80,8 @@ def clean(columns: int = 2, **changes: Any) -> OneStep:
     return OneStep(columns, _treatment(lambda obs: np.sign(obs[:, 0])), **changes)
 
 
-def wild(column: str) -> OneStep:
-    return clean(spoil=lambda frame: frame.assign(**{column: frame[column].mask(frame.index == 7, -9999)}))
+def wild(column: str, value: float) -> OneStep:
+    return clean(spoil=lambda frame: frame.assign(**{column: frame[column].mask(frame.index == 7, value)}))
 
 
 def skewed() -> OneStep:

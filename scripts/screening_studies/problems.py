@@ -40,7 +40,7 @@ class Problem(Protocol):
 
 
 def acting(screening: Screening, rules: Restrictions, policy: str | Tree) -> Act:
-    """A restriction's policy, or a tree with no rule. NumPy evaluates it, which spares a compilation a log."""
+    """A restriction's policy, or a tree with no rule. NumPy evaluates it, which spares compilations."""
     k = 0 if isinstance(policy, Tree) else screening.restrictions.names.index(policy)
     ranking = cast(Any, policy.learner).ranking if isinstance(policy, Tree) else screening._rankings[k]
 

@@ -73,14 +73,14 @@ STUDIES = {
     "rare": _case(cases.rare, 3000, "either"),
     "drop-out": _case(cases.drop_out, 1500),
     "clean": _case(cases.clean, 3000),
-    "wild": _case(partial(cases.wild, "x0"), 3000),
+    "wild": _case(partial(cases.wild, "x0", -9999), 3000),
     "irrelevant": _case(partial(cases.clean, 22), 3000),
     "skewed": _case(cases.skewed, 3000, "either"),
     "study": _case(Messages, 2000),
     "pilot": _case(Messages, 120),
     "many rules": _case(cases.many_rules, 2000),
     "shifted pilot": _case(partial(Messages, shift=5000), 120),
-    "wild reward": _case(partial(cases.wild, "reward"), 3000, "either"),
+    "wild reward": _case(partial(cases.wild, "reward", 5432.1), 3000, "either"),
     "rare effect": _case(partial(cases.rare, 0.015), 3000, "either"),
     "sloped": _case(cases.sloped, 3000, logged=False),
     "protocol": _case(cases.protocol, 3000, "decline", logged=False),
@@ -132,7 +132,7 @@ def _is_planted(tree: Tree) -> bool:
 
 
 def trial(name: str, seed: int) -> list[dict[str, Any]]:
-    """Screen one log. For each way of reading it, there is a row for each restriction and one for the tree."""
+    """Screen one log. For each way of reading it, each restriction and the tree get a row."""
     problem, rows = _problem(name), []
     for log, practice in _logs(name, seed):
         found = csrl.screen(log, problem.rules, progress=False)

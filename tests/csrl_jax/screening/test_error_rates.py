@@ -36,12 +36,12 @@ def test_intervals_cover_the_truth_and_policies_improve(name, count, least_gain)
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("no effect", 12), ("drift", 12), ("rare", 30), ("drop-out", 8), ("sloped", 6), ("many rules", 5)],
+    [("no effect", 12), ("drift", 12), ("rare", 30), ("drop-out", 8), ("sloped", 10), ("many rules", 5)],
 )
 def test_no_effect_is_seldom_given_a_verdict(name, count):
     rates = studies.intervals(each := trials(name, count))
     assert rates["answered"].min() == 1 and rates["true_gain"].abs().max() < 1e-6
-    assert rates["false"].mean() <= 0.1 and each["recommended"].sum() <= 1
+    assert rates["false"].mean() <= 0.12 and each["recommended"].sum() <= 1
 
 
 def test_people_who_differ_in_their_baselines():

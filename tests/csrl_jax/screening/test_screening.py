@@ -107,10 +107,10 @@ def test_logged_probabilities_undo_hidden_confounding(states):
 
 
 @pytest.mark.slow
-def test_rounding_is_no_gain():
+def test_an_outcome_that_never_varies_shows_no_gain():
     frame = problems.Dosing().frame(200, np.random.default_rng(0)).assign(reward=1)
     row = csrl.screen(csrl.read_log(frame, 3)).summary().loc["U"]
-    assert -0.01 < row["low"] < -1e-4 and 1e-4 < row["high"] < 0.01
+    assert row["verdict"] == "too little data"
 
 
 @pytest.mark.slow

@@ -100,21 +100,29 @@ def test_a_tree_is_a_rule_for_a_sweep():
     env, params = tabular.make(np.full((3, 2, 3), 1 / 3), [[1, 0], [0, 1], [0, 1]], horizon=4)
     rules = csrl.restrictions(tree=tree).only("tree")
     result = csrl.sweep(
-        env, rules, env_params=params, learner=csrl.UCRL(), episodes=5, seeds=1, progress=False
+        env, rules, env_params=params, learner=csrl.UCRL(3), episodes=5, seeds=1, progress=False
     )
     assert (result.returns == 4).all()
 
 
 @pytest.mark.slow
-def test_the_policy_in_jax_is_lightgbms_and_holds_no_ones_row(found, tmp_path):
+def test_the_policy_in_jax_is_lightgbms(found):
     obs = found.log.obs[:500]
     in_jax = np.asarray(jax.jit(jax.vmap(found.actions))(jnp.asarray(obs)))[:, 0]
     np.testing.assert_array_equal(in_jax, found._rankings[0](obs).argmax(1))
-    found.policy("U").save(tmp_path / "policy.npz")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("people", [5, 600])
+def test_a_saved_policy_holds_no_ones_row(people, tmp_path):
+    """A column's median, or a threshold, may be someone's value. No two of one person's may be there."""
+    rng = np.random.default_rng(0)
+    obs, action = rng.normal(50, 10, (people, 4)).astype(np.float32), np.arange(people) % 2
+    frame = pd.DataFrame(obs, columns=list("abcd")).assign(action=action, reward=action * (obs[:, 0] - 50))
+    csrl.screen(csrl.read_log(frame, 2)).policy("U").save(tmp_path / "policy.npz")
     with np.load(tmp_path / "policy.npz") as stored:
         held = b"".join(stored[name].tobytes() for name in stored)
-    weights = found.log.obs[:, 1][~np.isnan(found.log.obs[:, 1])]
-    assert not [weight for weight in weights if weight.tobytes() in held]
+    assert max(sum(value.tobytes() in held for value in row) for row in obs) < 2
 
 
 @pytest.mark.parametrize("seed", range(4))
