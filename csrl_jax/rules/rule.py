@@ -191,13 +191,17 @@ def prerequisites(graph: Any, done: Callable[[Any], Array]) -> Rule:
     def in_order(axis: pd.Index) -> np.ndarray:
         return np.asarray(_in_order("The prerequisite graph", pd.Series(range(len(axis)), axis)))
 
+    def packed(needs: np.ndarray) -> np.ndarray:
+        padded = np.pad(needs, [(0, 0), (0, -len(needs) % 32)])
+        return np.packbits(padded, axis=1, bitorder="little").view("<u4")
+
+    as_given = packed(given)  # one array, so that a program holds it once
+
     def mask(view: View) -> Array:
-        needs = given[np.ix_(*map(in_order, graph.axes))] if is_table else given
-        packed = np.packbits(np.pad(needs, [(0, 0), (0, -len(needs) % 32)]), axis=1, bitorder="little")
-        words = packed.view("<u4")
+        words = packed(given[np.ix_(*map(in_order, graph.axes))]) if is_table else as_given
         open_ = ~_call(done, view.obs).astype(bool)
-        if open_.shape != (len(needs),):
-            raise InputError(f"`done` gave shape {open_.shape} for a graph of {len(needs)} actions.")
+        if open_.shape != (len(given),):
+            raise InputError(f"`done` gave shape {open_.shape} for a graph of {len(given)} actions.")
         return open_ & ((words & pack(open_)) == 0).all(-1)
 
     return Rule(mask, description="Take an action that is not done and whose prerequisites all are.")

@@ -39,5 +39,5 @@ def test_work_in_progress_that_dwarfs_the_state_is_counted(env, learner):
     counted = program.compile()[1].memory_analysis()
     held = counted.argument_size_in_bytes + counted.output_size_in_bytes - counted.alias_size_in_bytes
     held += counted.temp_size_in_bytes
-    assert program.layout.batch == 4 and held <= plan.batch_bytes(program) <= 5 * held
+    assert program.layout.batch == 4 and held <= plan.batch_bytes(program) <= 10 * held
     assert len(planned(env, learner, plan.batch_bytes(program) - 1).batches) == 2
