@@ -203,9 +203,9 @@ class Agent(Core):
     def learn_from(self, log: Log | Screening) -> Screening:
         """Start from past episodes, before the first step, as `Cohort.warm_start` does.
 
-        A log from `read_log` is first screened with the agent's rules. Each learner then starts from its
-        restriction's safe policy, and may stray from it only for as long as its returns keep up. An agent
-        with no names for its columns or actions takes the log's. Gives the screening.
+        A log from `read_log` is first screened with the agent's rules. The agent then keeps to current
+        practice unless a policy is shown to beat it, and may stray only for as long as its returns keep up.
+        An agent with no names for its columns or actions takes the log's. Gives the screening.
         """
         if not isinstance(log, Log | Screening):
             raise InputError(f"`log` must come from csrl_jax.read_log(...), not be a {type(log).__name__}.")
@@ -217,7 +217,7 @@ class Agent(Core):
         fresh._set_up(schema, start)
         fresh._warm_up(start)
         fresh._find_actor()
-        fresh._rules, fresh._told = replace(fresh._rules, order=self._rules.order), self._told
+        fresh._rules, fresh._told = replace(fresh._rules, order=self._rules.order), self._told + fresh._told
         vars(self).update(vars(fresh))
         return start.screening
 

@@ -105,10 +105,9 @@ class Cohort(Core):
     def warm_start(cls, screening: Screening, **options: Any) -> "Cohort":
         """A cohort that starts from a screened log, with its rules, columns and actions.
 
-        The screening's estimates seed the selector, and the log keeps a quarter or more of every batch.
-        Each learner starts from its restriction's safe policy, and may stray from it only for as long
-        as its returns keep up. `options` are `gamma`, `budget`, `journal`, `seed`, `name`, and `learner`,
-        which must be an `AutoDQN`.
+        It follows the policies that are shown to help, or else current practice, and may stray only for as
+        long as its returns keep up. The log keeps a quarter or more of every batch. `options` are `gamma`,
+        `budget`, `journal`, `seed`, `name`, and `learner`, which must be an `AutoDQN`.
         """
         if not isinstance(screening, Screening):
             raise InputError(

@@ -189,6 +189,12 @@ class Core:
             self._remember(logged)
             self._train_on_log(start.bursts(self._settings.learner))
         bandit = self._learning.bandit
+        worse = start.found("worse") & (np.arange(len(self._rules)) > 0)
+        self._told += [
+            f"The log shows that {self._rules.names[k]!r} does worse than current practice, so it is not tried."
+            for k in np.flatnonzero(worse)
+        ]
+        bandit = bandit._replace(active=bandit.active & ~worse)
         bandit = self._steps.seeded(
             self._settings, bandit, start.seeded(self._settings.selector, bandit.selector)
         )

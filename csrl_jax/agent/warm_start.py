@@ -1,4 +1,4 @@
-"""How an agent or a cohort starts from a log: at its screened policies, and leaning to them."""
+"""How an agent or a cohort starts from a log: at what is shown to help, or else at current practice."""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import special
 
 from csrl_jax.agent.reader import Reader
 from csrl_jax.agent.schema import Schema
@@ -22,10 +23,12 @@ from csrl_jax.loop.problem import Problem
 from csrl_jax.rules.rule import Rule, View
 from csrl_jax.rules.sets import Restrictions
 from csrl_jax.screening.screening import Screening, screen
-from csrl_jax.selection.randomised import Estimates, Randomised
+from csrl_jax.selection.randomised import PRIOR_EPISODES, Estimates, Randomised
 
 _UPDATES = (2_000, 20_000)
 """The least and the most gradient steps on the log. Between them, there is one for every two rows."""
+_TRIAL_SHARE = 0.05
+"""About the share of the first episodes that goes to all the rules that are not shown to help."""
 
 
 def check_learner(learner: Any) -> None:
@@ -78,13 +81,19 @@ class WarmStart:
             b"".join(x.tobytes() for x in (log.obs, log.action, log.reward, log.last))
         ).hexdigest()[:16]
 
+    def found(self, verdict: str) -> np.ndarray:
+        """`bool[K]`: the restrictions that have this verdict."""
+        return self.screening.summary()["verdict"].to_numpy() == verdict
+
     def learner(self, settings: AutoDQN, schema: Schema) -> AutoDQN:
         """It explores only at epsilon's floor, and keeps the log in its replay for good."""
-        log = self.screening.log
+        screening, log, improves = self.screening, self.screening.log, self.found("better")[0]
 
         def anchor(seen: Any) -> jax.Array:
             obs = schema.decode(seen)
-            return self.screening.actions(obs[0].astype(jnp.int32) if log.states else obs)
+            obs = obs[0].astype(jnp.int32) if log.states else obs
+            safe = jax.nn.one_hot(screening.actions(obs), len(log.actions), dtype=jnp.float32)
+            return safe if improves else safe.at[0].set(screening.chances(obs))
 
         return replace(settings, anchor=anchor, logged=int((~log.censored).sum()), epsilon_decay=0.0)
 
@@ -106,11 +115,15 @@ class WarmStart:
         )
 
     def seeded(self, selector: Randomised, state: Estimates) -> Estimates:
-        """A rule with too little data starts half a standard deviation below current practice."""
-        screening, spread = self.screening, self.screening.log.returns.std()
-        unknown = ~np.isfinite(screening.values + screening.errors)
-        values = np.where(unknown, screening.practice - spread / 2, screening.values)
-        errors = np.where(unknown, spread / 2, screening.errors)
+        """A rule that is not shown to help starts so far below current practice that it is seldom drawn."""
+        screening, log, doubtful = self.screening, self.screening.log, ~self.found("better")
+        spread, values = log.returns.std() or abs(screening.practice) or 1.0, screening.values.copy()
+        errors = np.where(np.isfinite(values + screening.errors), screening.errors, spread / 2)
+        if doubtful[0]:
+            values[0], errors[0], doubtful[0] = screening.practice, spread / log.episodes**0.5, False
+        errors = np.maximum(errors, spread / PRIOR_EPISODES**0.5)
+        behind = -special.ndtri(_TRIAL_SHARE / 2 / max(doubtful.sum(), 1)) * np.hypot(errors, errors[0])
+        values = np.where(doubtful, np.fmin(values, screening.practice - behind), values)
         known = {"values": values, "errors": errors, "spread": spread, "practice": screening.practice}
         return selector.seeded(state, **{name: jnp.asarray(x, jnp.float32) for name, x in known.items()})
 

@@ -75,6 +75,11 @@ class _Pooled(NamedTuple):
         actions = self.folds[0].actions._replace(counts=np.mean([f.actions.counts for f in self.folds], 0))
         return actions.scores(sum(advantages) / len(habits), sum(habits) / len(habits), xp)
 
+    def support(self, obs: Any, xp: Any = np) -> Any:
+        """`float[..., A]`, in proportion to the actions' chances under current practice."""
+        habits = [fold.actions.habit(fold.practice, fold.encoding(obs, xp), xp) for fold in self.folds]
+        return self.folds[0].actions.support(sum(habits) / len(habits), xp)
+
 
 class Measurements:
     """A `Model` of the rows that are `train: bool[N]`."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -28,6 +28,7 @@ from csrl_jax.screening.encoding import MOST_WORDS
 from csrl_jax.screening.findings import Findings, Masks
 from csrl_jax.screening.models import Ranking
 from csrl_jax.screening.policies import policy_fields
+from csrl_jax.screening.practice import imitation
 from csrl_jax.screening.rows import Rows, arrange
 from csrl_jax.screening.tree import DEEPEST, Tree, grow
 
@@ -99,13 +100,33 @@ class Screening:
 
         Where the hard mask allows nothing it gives 0. `policy` reports that case.
         """
-        obs = jnp.asarray(self.log.columns.read(obs))
-        if obs.ndim != 1:
-            raise InputError(f"`actions` takes one observation, not {len(obs):,}. Use jax.vmap for many.")
-        obs = obs[0].astype(jnp.int32) if self.log.states else obs
+        obs = self._one(obs)
         scores = {key: ranking(obs, jnp) for key, ranking in {id(x): x for x in self._rankings}.items()}
         allowed = self.restrictions.at_observation(obs, len(self.log.actions))
         return masked_argmax(jnp.stack([scores[id(ranking)] for ranking in self._rankings]), allowed)
+
+    @contexts.true_float32()
+    def chances(self, obs: Any) -> Array:
+        """`float32[A]`: how often current practice takes each action at one raw observation.
+
+        It is a pure JAX function. An action that the hard mask forbids has no chance. Where practice takes
+        only such actions, `U`'s policy stands in for it.
+        """
+        obs, size = self._one(obs), len(self.log.actions)
+        legal = self.restrictions.at_observation(obs, size)[0]
+        weights = jnp.where(legal, self._imitation(obs, jnp), 0)
+        instead = legal & (jnp.arange(size) == self.actions(obs)[0])
+        return jnp.where(weights.any(), weights / jnp.maximum(weights.sum(), 1e-30), instead)
+
+    @cached_property
+    def _imitation(self) -> Any:
+        return imitation(self.log, self._rankings[0])
+
+    def _one(self, obs: Any) -> Array:
+        obs = jnp.asarray(self.log.columns.read(obs))
+        if obs.ndim != 1:
+            raise InputError(f"This takes one observation, not {len(obs):,}. Use jax.vmap for many.")
+        return obs[0].astype(jnp.int32) if self.log.states else obs
 
     def policy(self, restriction: str | None = None) -> Policy:
         """A restriction's policy, by default the recommended one. It gives indices into `log.actions`."""

@@ -15,7 +15,7 @@ from csrl_jax.screening.rows import Rows
 
 MOST_VALUES = 1000
 """States with a value of their own. The rarer ones share one."""
-_FEW, _LEAST_EPISODES = 32, 3
+_FEW, LEAST_EPISODES = 32, 3
 _PESSIMISM = 0.5
 """Posterior standard deviations that are taken off each advantage."""
 _LOYALTY = 0.1
@@ -54,7 +54,7 @@ class States:
         self.chance = counted if rows.probability is None else rows.probability
 
         visitors = np.unique(state[train].astype(np.int64) << 32 | rows.episode[train]) >> 32
-        self._shared = np.bincount(visitors, minlength=count) >= _LEAST_EPISODES
+        self._shared = np.bincount(visitors, minlength=count) >= LEAST_EPISODES
         rank = np.argsort(np.argsort(-np.bincount(state, minlength=count), kind="stable"))
         columns, points = np.minimum(rank, MOST_VALUES - 3)[self._state], np.arange(len(rows.obs))
         common = [np.ones(len(points))]

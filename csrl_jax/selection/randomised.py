@@ -15,13 +15,14 @@ from jax import Array
 from csrl_jax.base.errors import check_number
 from csrl_jax.base.masks import masked_argmax
 
-_FIRST_BONUS, _BONUS_RANGE = 0.3, (1e-3, 3.0)
+MOST_BONUS = 3.0
+_FIRST_BONUS, _BONUS_RANGE = 0.3, (1e-3, MOST_BONUS)
 _BONUS_RATES, _TOLERANCES = (0.2, 0.05), (0.1, 0.02)
 """For an arm that follows a rule, and for one that follows a screening's safe policy. A bonus settles where
 its arm is a tolerance behind what it follows, in standard deviations of a return."""
 _TRIALS = 1.8
 """With a planner, the rules together get episode h with a probability of at least about this over sqrt(h)."""
-_PRIOR_EPISODES = 30.0
+PRIOR_EPISODES = 30.0
 """The most that a screening's estimate counts for."""
 
 
@@ -125,14 +126,14 @@ class Randomised:
     ) -> Estimates:
         """With each restriction's estimated return, `float[K]`, where one return varies by `spread`."""
         unit = jnp.abs(values).max() + spread + 1e-30
-        weight = jnp.append(jnp.fmin((spread / errors) ** 2, _PRIOR_EPISODES), 0.0)
+        weight = jnp.append(jnp.fmin((spread / errors) ** 2, PRIOR_EPISODES), 0.0)
         return state._replace(
             episodes=weight.sum(),
             unit=unit,
             weight=weight,
             mean=jnp.append(values / unit, 0.0),
             squares=weight * (spread / unit) ** 2,
-            bonus=jnp.full_like(weight, _BONUS_RANGE[1]),
+            bonus=jnp.full_like(weight, MOST_BONUS),
             promised=jnp.append(jnp.maximum(values, practice), practice) / unit,
         )
 

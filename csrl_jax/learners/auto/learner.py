@@ -19,6 +19,7 @@ from csrl_jax.learners.deep import common, optimizer
 from csrl_jax.learners.deep.optimizer import NetworkState
 from csrl_jax.learners.memory import Shapes
 from csrl_jax.learners.protocol import Choice, Learner, Report, Traits
+from csrl_jax.selection.randomised import MOST_BONUS
 
 _SCALE_RATE = 0.01
 """How far the value scale moves toward a burst's targets, once it has seen a hundred."""
@@ -48,6 +49,18 @@ class Actor(NamedTuple):
     bonus: Array
 
 
+def _anchored(q: Array, safe: Array, bonus: Array, allowed: Array) -> tuple[Array, Array]:
+    """The greedy action, and the chances if an action is drawn by the weights `safe` and given the bonus.
+
+    The values of actions that a log lacks can be anything, so the first bonus must outweigh them all.
+    """
+    bonus /= jnp.maximum(1 - bonus / MOST_BONUS, 1e-3)
+    top, usual = masked_argmax(q, allowed), 2 * safe >= safe.max()
+    kept = jnp.where(q + bonus < pick(q, top), 0.0, safe / jnp.maximum(safe.sum(), 1e-30))
+    chances = kept + (1 - kept.sum()) * (jnp.arange(len(q)) == top)
+    return masked_argmax(q - bonus * ~usual, allowed), chances
+
+
 @struct.dataclass
 class AutoDQN(Learner):
     """The learner of the method `"auto"`. Set `gamma`: the other defaults serve every task.
@@ -58,7 +71,7 @@ class AutoDQN(Learner):
 
     Attributes:
         gamma: the discount.
-        anchor: set by a warm start. From an observation to each restriction's safe action, `int[K]`.
+        anchor: set by a warm start. From an observation to each restriction's safe chances, `float[K, A]`.
         logged: set by a warm start. The first this many transitions keep a share of every batch.
     """
 
@@ -123,32 +136,36 @@ class AutoDQN(Learner):
         return network.outputs(weights, x)
 
     def _consider(self, actor: Actor, obs: Any, allowed: Array) -> tuple[Array, Array, Array]:
-        """The head's outputs, its best action once the bonus is added, and the favoured legal actions."""
+        """The head's outputs, its best action once the bonus is added, and each action's chance.
+
+        Epsilon's floor explores all allowed actions. Its decaying part keeps to the favoured ones.
+        """
         q = self._outputs(actor.weights, actor.inputs(common.flatten(common.batch_of_one(obs))))[0]
-        favoured = actor.favoured
-        if self.anchor is not None:
-            favoured = jnp.arange(len(allowed)) == self.anchor(obs)[actor.k]
-        return q, masked_argmax(q + actor.bonus * favoured, allowed), favoured & allowed
+        if self.anchor is None:
+            best, favoured = (
+                masked_argmax(q + actor.bonus * actor.favoured, allowed),
+                actor.favoured & allowed,
+            )
+            choice = jnp.arange(len(allowed)) == best
+        else:
+            favoured = jnp.where(allowed, self.anchor(obs)[actor.k], 0.0)
+            best, choice = _anchored(q, favoured, actor.bonus, allowed)
+        steps = actor.updates.astype(jnp.float32) * (self.train_every / self.updates)
+        early = jnp.maximum(self.epsilon_decay**steps - self.epsilon_floor, 0)
+        near = jnp.where(favoured.any(), favoured, allowed)
+        greedy = (1 - early - self.epsilon_floor) * choice
+        explored = early * near / near.sum() + self.epsilon_floor * allowed / allowed.sum()
+        return q, best, jnp.maximum(greedy, 0) + explored
 
     def greedy(self, state: Actor, obs: Any, allowed: Array) -> Array:
         return self._consider(state, obs, allowed)[1]
 
-    def _chances(self, actor: Actor, best: Array, favoured: Array, allowed: Array) -> Array:
-        """Epsilon's floor explores all allowed actions. Its decaying part keeps to the favoured ones."""
-        steps = actor.updates.astype(jnp.float32) * (self.train_every / self.updates)
-        early = jnp.maximum(self.epsilon_decay**steps - self.epsilon_floor, 0)
-        near = jnp.where(favoured.any(), favoured, allowed)
-        greedy = (1 - early - self.epsilon_floor) * (jnp.arange(len(allowed)) == best)
-        explored = early * near / near.sum() + self.epsilon_floor * allowed / allowed.sum()
-        return jnp.maximum(greedy, 0) + explored
-
     def probabilities(self, key: Array, state: Actor, obs: Any, allowed: Array) -> Array:
-        return self._chances(state, *self._consider(state, obs, allowed)[1:], allowed)
+        return self._consider(state, obs, allowed)[2]
 
     def act(self, key: Array, state: Actor, obs: Any, allowed: Array) -> Choice:
-        q, best, favoured = self._consider(state, obs, allowed)
+        q, best, chances = self._consider(state, obs, allowed)
         waits = -jnp.log1p(-jax.random.uniform(key, q.shape, jnp.float32))  # the first of these clocks wins
-        chances = self._chances(state, best, favoured, allowed)
         action = masked_argmax(chances / (waits + 1e-30), allowed)
         values = state.values.centre + state.values.spread * q
         return Choice(action, pick(values, action), self.gamma * pick(values, best))
