@@ -444,11 +444,11 @@ class Cohort(Core):
         """Go on from the checkpoint, if there is a whole one that is this journal's and not ahead of it."""
         if not (path := Path(f"{journal.path}.npz")).exists():
             return False
+        make_private(path)
         try:
             arrays, meta = files.load_arrays(path, "cohort", CHECKPOINT_VERSION)
         except files.DamagedFile:
             return False
-        make_private(path)
         if meta["journal"] != journal.token or len(arrays["rows"]) > journal.counted():
             path.unlink()  # the journal might later catch up with it, by other episodes
             return False

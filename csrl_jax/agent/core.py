@@ -191,7 +191,7 @@ class Core:
         bandit = self._learning.bandit
         worse = start.found("worse") & (np.arange(len(self._rules)) > 0)
         self._told += [
-            f"The log shows that {self._rules.names[k]!r} does worse than current practice, so it is not tried."
+            f"In the log, {self._rules.names[k]!r} does worse than current practice, so it is not tried."
             for k in np.flatnonzero(worse)
         ]
         bandit = bandit._replace(active=bandit.active & ~worse)

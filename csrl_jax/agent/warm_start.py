@@ -93,7 +93,8 @@ class WarmStart:
             obs = schema.decode(seen)
             obs = obs[0].astype(jnp.int32) if log.states else obs
             safe = jax.nn.one_hot(screening.actions(obs), len(log.actions), dtype=jnp.float32)
-            return safe if improves else safe.at[0].set(screening.chances(obs))
+            # A model of measurements blurs practice, and so takes its rarer actions too often.
+            return safe if improves else safe.at[0].set(screening.chances(obs) ** (1 if log.states else 2))
 
         return replace(settings, anchor=anchor, logged=int((~log.censored).sum()), epsilon_decay=0.0)
 

@@ -97,7 +97,8 @@ def assert_episodes(result, wanted, waves):
         np.testing.assert_allclose(result.data[name][0, 0], np.array(wanted[name])[0, 0, rows], rtol=1e-3)
 
 
-@pytest.mark.parametrize(("name", "checkpoint"), [("cold", True), ("cold", False), ("warm", True)])
+@pytest.mark.parametrize("checkpoint", [True, False])
+@pytest.mark.parametrize("name", cases.COHORTS)
 def test_a_cohort_goes_on_from_its_journal(name, checkpoint, root, tmp_path):
     path, wanted = (
         shutil.copytree(root / "cohorts" / name, tmp_path / name) / "journal.db",
@@ -111,9 +112,7 @@ def test_a_cohort_goes_on_from_its_journal(name, checkpoint, root, tmp_path):
     assert before.action.tolist() == np.delete(taken, 17).tolist()
 
     with cases.cohort(name, path) as cohort:
-        assert not any(
-            file.stat().st_mode & 0o077 for file in path.parent.glob("journal.db*") if file.suffix != ".lock"
-        )
+        assert not any(file.stat().st_mode & 0o077 for file in path.parent.glob("journal.db*"))
         assert list(map(list, cohort.open_episodes.items())) == wanted["open"]
         assert_episodes(cohort.result(), wanted["stored"], 3)
         for field in ("obs", "next_obs", "action", "reward", "terminated", "censored", "probability"):

@@ -71,7 +71,7 @@ class AutoDQN(Learner):
 
     Attributes:
         gamma: the discount.
-        anchor: set by a warm start. From an observation to each restriction's safe chances, `float[K, A]`.
+        anchor: set by a warm start. From an observation to weights on the safe actions, `float[K, A]`.
         logged: set by a warm start. The first this many transitions keep a share of every batch.
     """
 

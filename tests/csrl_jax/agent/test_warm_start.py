@@ -55,6 +55,18 @@ def test_with_nothing_to_recommend_it_goes_on_with_current_practice(tmp_path):
     np.testing.assert_allclose(made["probability"], usual[made["x0"], made["action"]], atol=0.01)
 
 
+def test_it_errs_no_more_often_than_a_practice_whose_model_is_blurred():
+    """Practice treats by the sign of a sum, and errs once in ten. The outcomes show nothing."""
+    rng = np.random.default_rng(0)
+    past, new = rng.normal(size=(2, 1000, 5))
+    action = 1 * ((past[:, :2].sum(1) > 0) ^ (rng.random(1000) < 0.1))
+    table = pd.DataFrame(past, columns=list("abcde")).assign(action=action, reward=rng.normal(size=1000))
+    screening = csrl.screen(csrl.read_log(table))
+    assert screening.recommended is None
+    actions = csrl.Cohort.warm_start(screening, learner=SMALL).act(new, episode=range(1000))
+    assert np.mean(actions == (new[:, :2].sum(1) > 0)) > 0.9
+
+
 def protocol(size):
     """Only the sick are treated. They fare badly, and would fare far worse if they were not."""
     rng = np.random.default_rng(0)
