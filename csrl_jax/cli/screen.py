@@ -130,7 +130,7 @@ def screen(
         raise InputError(re.sub(r"`(\w+)(?:=([^`]+))?`", _as_option, str(error))) from None
     print(read, end="\n\n", flush=True)
     found = screening.screen(read, restrictions, seed=seed)
-    print(found)
+    print(found, found.tree(), sep="\n\n", end="\n\n")
     found.report(html, outcome=outcome)
     print(f"Report: {html}")
     if csv_file:

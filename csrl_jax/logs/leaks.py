@@ -141,14 +141,14 @@ def _averages_reward(feature: Feature, rows: Episodes, reward: np.ndarray) -> bo
     if rows.last.all() or feature.words:
         return False
     x, so_far = feature.values, pd.Series(reward).groupby(rows.episode).cumsum().to_numpy()
-    # Whatever the window or the weights, the first value of such a summary follows the sum.
-    opening = ~np.isnan(x) & ((rows.step == 0) | np.isnan(np.roll(x, 1)))
-    moved = Feature(x - np.roll(x, 1), ())
-    return not _copies(feature, so_far - reward, opening, rows) and (
-        _copies(feature, so_far, True, rows)
-        or _copies(feature, so_far, opening, rows)
-        or _copies(moved, reward - np.roll(x, 1), rows.step > 0, rows)
-    )
+    if _copies(feature, so_far, True, rows):
+        return True
+    # Whatever the window or the weights, the first value follows the sum. Gaps before it may hold zeros.
+    for gap in (np.isnan(x), np.isnan(x) | (x == 0)):
+        opening = ~gap & ((rows.step == 0) | np.roll(gap, 1))
+        if _copies(feature, so_far, opening, rows) and not _copies(feature, so_far - reward, opening, rows):
+            return True
+    return _copies(Feature(x - np.roll(x, 1), ()), reward - np.roll(x, 1), rows.step > 0, rows)
 
 
 def _foretells_end(x: np.ndarray, rows: Episodes) -> bool:
@@ -191,6 +191,10 @@ def _targets(rows: Episodes, reward: np.ndarray) -> Iterator[tuple[str, np.ndarr
         length = np.bincount(rows.episode)[rows.episode].astype(float)
         yield "copies the episode's return", np.bincount(rows.episode, reward)[rows.episode], True
         yield "holds the rewards that are still to come", reward, rows.last
+        yield "copies the next row's reward", np.roll(reward, -1), ~rows.last
+        for word, extreme in (("highest", np.fmax), ("lowest", np.fmin)):
+            each = extreme.reduceat(reward, np.flatnonzero(rows.step == 0))
+            yield f"copies the episode's {word} reward", each[rows.episode], True
         yield "counts the steps that are left", length - rows.step, True
         yield "holds the episode's length", length, True
 

@@ -205,7 +205,7 @@ def read_log(
         role: str(name) for role, name in roles.items() if name is not None or role in ("action", "reward")
     }
     if journal.is_journal(source):  # first, since opening a live journal in any other way cancels its locks
-        others = {role: name for role, name in roles.items() if name != role}
+        others: dict[str, Any] = {role: name for role, name in roles.items() if name != role}
         others |= {
             "drop_missing": drop_missing or None,
             "na_values": na_values,

@@ -51,11 +51,14 @@ def test_leaks_under_any_name_are_left_out_and_shown():
         "with this row's": [
             by.reward.cumsum(),
             by.reward.cummax(),
+            by.reward.transform(lambda x: x.rolling(3).sum()).fillna(0),
             by.reward.transform(lambda x: x.rolling(2).mean()),
             by.reward.transform(lambda x: x.ewm(alpha=0.3).mean()).round(2),
             by.reward.transform(lambda x: average(x, rng.normal())[1:]),
         ],
         "still to come": [frame.reward + 0.9 * by.reward.shift(-1, fill_value=0)],
+        "next row's reward": [by.reward.shift(-1, fill_value=0) + 0.001 * frame.x],
+        "lowest reward": [by.reward.transform("min")],
         "which action": [
             frame.action.map({0: "usual care", 1: "call"}),
             frame.action * rng.uniform(1, 5, len(frame)),

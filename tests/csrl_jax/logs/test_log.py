@@ -157,17 +157,20 @@ def test_a_minari_dataset(tmp_path, monkeypatch):
 
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     seen = np.arange(6, dtype=np.float32).reshape(3, 2)
-    common = {"observations": seen, "actions": np.array([2, 1]), "rewards": [1.0, 2.0]}
+    common = {"observations": seen, "actions": np.array([3, 2]), "rewards": [1.0, 2.0]}
     episodes = [
         EpisodeBuffer(id=n, terminations=[False, n == 0], truncations=[False, n == 1], infos={}, **common)
         for n in range(2)
     ]
     dataset = minari.create_dataset_from_buffers(
-        "toy-v0", episodes, observation_space=spaces.Box(0, 9, (2,)), action_space=spaces.Discrete(2, start=1)
+        "toy-v0", episodes, observation_space=spaces.Box(0, 9, (2,)), action_space=spaces.Discrete(3, start=1)
     )
-    for log in (csrl.read_log(dataset), csrl.read_log(tmp_path / "toy-v0", ["left", "right"])):
+    for labels in (None, [1, 2, 3], [3, 1, 2]):
+        log = csrl.read_log(dataset, labels)
+        assert [log.actions[n] for n in log.action] == [3, 2, 3, 2]
+    for log in (csrl.read_log(dataset), csrl.read_log(tmp_path / "toy-v0", ["left", "stay", "right"])):
         assert (log.obs.tolist(), log.next_obs.tolist()) == (seen[:2].tolist() * 2, seen[1:].tolist() * 2)
-        assert (log.action.tolist(), log.returns.tolist()) == ([1, 0, 1, 0], [3, 3])
+        assert (log.action.tolist(), log.returns.tolist()) == ([2, 1, 2, 1], [3, 3])
         assert log.terminated.tolist() == [False, True, False, False] and not log.censored.any()
 
 
