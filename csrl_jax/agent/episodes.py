@@ -141,7 +141,11 @@ class Episode:
         masks = np.array([batch.seen.masks[row] for batch, row in self.decisions[:size]])
         fallbacks = (~(masks[:, self.arm % (masks.shape[1] - 1)] & masks[:, -1]).any(1)).sum()
         value = sum(reward for step, reward in self.rewards.items() if step < size)
-        return np.int32(self.arm), self.offer, *np.float32([value, size, fallbacks, self.deployment])
+        return (
+            np.int32(self.arm),
+            self.offer,
+            *np.array([value, size, fallbacks, self.deployment], np.float32),
+        )
 
     def transitions(self) -> Logged | None:
         """Those of a complete episode, which it then forgets.

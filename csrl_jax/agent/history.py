@@ -23,7 +23,7 @@ def in_starting_order(rows: Sequence[np.ndarray], episodes: Sequence[Episode], b
     table, numbers = np.stack(rows), np.array([each.number for each in episodes[: len(rows)]])
     chosen, dropped = (table[:, Record._fields.index(name)] for name in ("chosen", "dropped"))
     # A rule was dropped after the last of its episodes that had started by then.
-    for row in np.flatnonzero(dropped):
+    for row in np.flatnonzero(dropped).tolist():
         earlier = (chosen == chosen[row]) & (numbers < episodes[row].finished_at)
         dropped[row] = 0
         dropped[np.argmax(np.where(earlier, numbers, -1))] = 1

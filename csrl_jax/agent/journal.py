@@ -197,7 +197,7 @@ class Journal:
         return [
             itertools.repeat(time.time()),
             _packed(seen.masks),
-            *(np.where(kept, x, None).tolist() for x in entries),
+            *(np.where(kept, x, np.array(None)).tolist() for x in entries),
         ]
 
     def add_decisions(

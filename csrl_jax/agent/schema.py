@@ -154,7 +154,7 @@ class Schema:
     def decode(self, seen: Any) -> Array:
         """`float32[D]`: the observation that `AutoDQN` has `seen` through the encoder."""
         ranges, size = self.domain.ranges, len(self.entries)
-        starts = np.float32([ranges[i].start if i in ranges else 0 for i in range(size)])
+        starts = np.array([ranges[i].start if i in ranges else 0 for i in range(size)], np.float32)
         if not self.is_mixed:
             return _flat(seen) + starts
         (numeric, gappy, worded), x = self._places(), jnp.zeros(size, jnp.float32)

@@ -78,7 +78,7 @@ def _final(obs: Any, info: Any, ended: np.ndarray) -> Any:
     if getattr(given[0], "dtype", None) == np.dtype(object):  # Gymnasium fills only the places that ended
         return stack([given[0][i] if done else _rows(obs, i) for i, done in enumerate(ended)])
     pairs = zip(*(jax.tree.leaves(_rows(x, ~ended)) for x in (obs, given[0])), strict=True)
-    if not all(np.array_equal(*pair, equal_nan=True) for pair in pairs):
+    if not all(np.array_equal(x, y, equal_nan=True) for x, y in pairs):
         raise InputError(
             'A wrapper changes the observations, but not info["final_observation"]. It must change both.'
         )

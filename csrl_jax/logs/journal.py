@@ -167,7 +167,7 @@ def _relabelled(
     found = places("`actions`", given, stored)
     counted = any(list(map(str, labels)) == list(map(str, range(len(stored)))) for labels in (stored, given))
     if None not in found:
-        return tuple(given), np.int32(found)[action]
+        return tuple(given), np.array(found, np.int32)[action]
     if counted and len(given) == len(stored):
         return tuple(given), action
     raise InputError(f"The journal's actions are {listed(stored)}, not {listed(given)}. Leave `actions` out.")

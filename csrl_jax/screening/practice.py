@@ -1,6 +1,5 @@
 """Current practice as a policy, for whoever must go on with it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,8 @@ from csrl_jax.logs.log import Log
 from csrl_jax.screening.states import LEAST_EPISODES, Table
 
 
-def imitation(log: Log, ranking: Any) -> Callable[[Any, Any], Any]:
-    """From an observation and `jax.numpy` to each action's weight. Any of the log's rankings serves."""
+def imitation(log: Log, ranking: Any) -> Any:
+    """Gives each action's weight, and is called as a ranking is. Any `ranking` of the log serves."""
     if not log.states:
         return ranking.support
     states, place = np.unique(log.obs, return_inverse=True)
