@@ -160,7 +160,7 @@ def test_a_planner_takes_any_jax_in_the_users_functions(batch, capsys):
         Spectral(),
         rules,
         methods=["csrl"],
-        learner=csrl.UCRL(2, horizon=2),
+        learner=csrl.UCRL(2, horizon=2, max_reward=9),
         selector=Talkative(),
         shape_reward=lambda reward: reward * three(reward),
         episodes=3,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray as xr
+from flax import struct
 
 import csrl_jax as csrl
 from csrl_jax.loop import accelerator
@@ -66,12 +67,19 @@ def test_a_gpu_keeps_methods_apart_only_if_their_stacks_are_large(hidden, sizes)
     assert [len(runs) for _, runs in made.batches] == sizes
 
 
+@struct.dataclass
+class Untied(csrl.UCB):
+    """Learners with no randomness earn the same returns, and rounding would choose among them."""
+
+    def scores(self, state, tally):
+        return super().scores(state, tally) - 1e-4 * jnp.arange(len(tally.uses))
+
+
 @pytest.mark.parametrize("budget", [None, csrl.Budget(4, 60, "uniform")])
 def test_concluding_episodes_once_in_a_round_changes_no_number(budget, monkeypatch):
     monkeypatch.setattr(accelerator, "_LONG_EPISODE", toys.LIMIT)
     monkeypatch.setattr(accelerator, "STAGE_STEPS", 64)
-    rules = RULES.only("U", "wide", "narrow", "single")  # "other" ties with U, and rounding would decide
-    job = EAGER | {"rules": rules, "learner": toys.Probe(), "budget": budget, "evaluate": 0}
+    job = EAGER | {"selector": Untied(), "learner": toys.Probe(), "budget": budget, "evaluate": 0}
     monkeypatch.setattr(accelerator, "_SHORT_ROUND", period := job["learner"].traits.train_every)
     assert accelerator.finishes_late(Problem(toys.Maze(), toys.Maze.default_params), period)
     alone = quiet_sweep(**job).data

@@ -52,7 +52,7 @@ def test_an_endless_episode_under_a_planner_can_be_interrupted(tmp_path, monkeyp
     monkeypatch.setattr("csrl_jax.runner.monitor.Monitor.report", interrupt_after([0, 0]))
     env = Numbered(length=2**31 - 1)
     with pytest.raises(KeyboardInterrupt):
-        csrl.sweep(env, learner=csrl.UCRL(1), episodes=1, out=tmp_path, **QUIET)
+        csrl.sweep(env, learner=csrl.UCRL(1, max_reward=3), episodes=1, out=tmp_path, **QUIET)
     with np.load(tmp_path / "checkpoints" / "0-seed0.npz") as checkpoint:
         assert 0 < checkpoint[".steps"] < 2**28
 
@@ -98,7 +98,7 @@ def test_a_damaged_description_strands_no_checkpoint(stored, lost, tmp_path):
 
 def test_an_environment_with_a_fourier_transform_runs_under_a_planner():
     env = Numbered(shown=lambda t: (jnp.fft.fft(jnp.arange(8.0) * t).real[1] > 1e9).astype(jnp.int32))
-    run = csrl.sweep(env, learner=csrl.UCRL(1), episodes=2, **QUIET)
+    run = csrl.sweep(env, learner=csrl.UCRL(1, max_reward=3), episodes=2, **QUIET)
     assert run.data["episode_return"].values.ravel().tolist() == [6, 6]
 
 
