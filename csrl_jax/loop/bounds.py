@@ -23,7 +23,7 @@ _OUTSIDE = 0.1
 
 
 def _shaped(problem: Problem, rewards: Any) -> np.ndarray:
-    return np.asarray(rewards if problem.shape_reward is None else jax.vmap(problem.shaped)(rewards), float)
+    return np.array(rewards if problem.shape_reward is None else jax.lax.map(problem.shaped, rewards), float)
 
 
 def _check_max_reward(problem: Problem, samples: Samples, bound: float) -> None:
