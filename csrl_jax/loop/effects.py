@@ -88,7 +88,7 @@ class Effects:
 
     def in_vain(self, written: Mapping[str, Any], shared: Any, others: Iterable[str]) -> dict[str, str]:
         """What `shared`, the `written` methods and the keys `others` give and no method uses, with why."""
-        found = {}
+        found: dict[str, str | None] = {}
         for part in PARTS:
             heirs = [name for name, method in written.items() if getattr(method, part) is None]
             found |= {key: self.why_unused(key, heirs) for key in _given(shared, part)}

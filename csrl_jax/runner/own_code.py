@@ -46,8 +46,9 @@ def answers(problem: Problem, learners: Sequence[Any], obs: Any) -> dict[str, np
     @contexts.true_float32()
     def ask(obs: Any) -> dict[str, Any]:
         found = {} if problem.policy_value is None else {"0.policy_value": _values(problem)}
-        seen, asked = jax.vmap(problem.perceive)(obs), []
+        seen, asked = jax.vmap(problem.perceive)(obs), list[Any]()
         actions = np.linspace(0, problem.num_actions - 1, _STATES).round().astype(np.int32)
+        code: Any
         for i, learner in enumerate(learners):
             if isinstance(network := getattr(learner, "network", None), nn.Module):
                 name, code, run = "network", network, partial(_outputs, network, seen)

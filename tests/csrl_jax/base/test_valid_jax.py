@@ -124,10 +124,10 @@ def test_our_own_tasks_are_still_compiled_as_one_kernel(monkeypatch):
 
 
 def three(number):
-    """3, by way of a callback, a factorisation and a sort."""
+    """3, by way of a callback and a factorisation."""
     jax.debug.print("{}", number, ordered=True)
     values = jnp.linalg.eigvals(jnp.array([[2.0, 1.0], [1.0, 2.0]]) + 0 * number)
-    return jnp.round(jnp.sort(values.real)[1])
+    return jnp.round(values.real.max())
 
 
 class Spectral(environment.Environment):

@@ -75,7 +75,7 @@ REFUSED = [
 @pytest.mark.parametrize(("name", "arguments"), REFUSED)
 def test_an_argument_that_no_method_would_use_is_refused(name, arguments):
     with pytest.raises(csrl.InputError, match=f"{re.escape(name)} would have no effect"):
-        methods(**arguments)
+        csrl.sweep(Numbered(), episodes=10, **{"rules": RULES} | arguments)
 
 
 @pytest.mark.parametrize(
