@@ -96,7 +96,8 @@ def _without_unused(given: Mapping[str, Any], arguments: dict[str, Any]) -> dict
             if not is_in(own, key) and not (is_in(given, key) and effects.why_unused(key)):
                 part, _, setting = key.partition(".")
                 usual = setting and {key: getattr(type(getattr(method, part)), setting)}
-                method = override(method, usual) if usual else dataclasses.replace(method, **{part: None})
+                without: Any = {part: None}
+                method = override(method, usual) if usual else dataclasses.replace(method, **without)
         return method
 
     spare = {"gamma", *_SETTINGS, *(given.keys() & _PARTS)}

@@ -46,7 +46,7 @@ def answers(problem: Problem, learners: Sequence[Any], obs: Any) -> dict[str, np
     @contexts.true_float32()
     def ask(obs: Any) -> dict[str, Any]:
         found = {} if problem.policy_value is None else {"0.policy_value": _values(problem)}
-        seen, asked = jax.vmap(problem.perceive)(obs), list[Any]()
+        seen, asked = jax.vmap(problem.perceive)(obs), dict[int, Any]()
         actions = np.linspace(0, problem.num_actions - 1, _STATES).round().astype(np.int32)
         code: Any
         for i, learner in enumerate(learners):
@@ -56,9 +56,9 @@ def answers(problem: Problem, learners: Sequence[Any], obs: Any) -> dict[str, np
                 name, code, run = "features", learner.features, partial(_features, learner, seen, actions)
             else:
                 continue
-            if not any(code is earlier for earlier in asked):
-                asked.append(code)
-                found[f"{i}.learner.{name}"] = run()
+            if id(code) not in asked:
+                asked[id(code)] = run()
+            found[f"{i}.learner.{name}"] = asked[id(code)]
         return found
 
     some = jax.tree.map(lambda x: x[np.linspace(0, len(x) - 1, _STATES).astype(int)], obs)

@@ -36,7 +36,8 @@ class Task:
         """`arguments` with `overrides`, less those of its own that the methods then have no use for."""
         merged = {**self.arguments, **overrides}
         rules = as_restrictions(merged.get("rules"))
-        shared = Method(**{part: merged.get(part) for part in PARTS})
+        parts: dict[str, Any] = {part: merged.get(part) for part in PARTS}
+        shared = Method(**parts)
         written = by_name(merged.get("methods"), shared, rules)
         idle = Effects(complete(written, shared), rules).in_vain(written, shared, ["return_range"])
         return {key: value for key, value in merged.items() if key in overrides or key not in idle}
@@ -44,7 +45,7 @@ class Task:
     def run(self, out: Path | None, **overrides: Any) -> SweepResult:
         """Run or resume the sweep in `out / name`. Overrides that are None are ignored."""
         given = {key: value for key, value in overrides.items() if value is not None}
-        defaults = {
+        defaults: dict[str, Any] = {
             "name": self.name,
             "out": out and out / self.name,
             "estimate": self.preset == Preset.PAPER,
