@@ -15,17 +15,27 @@ from csrl_jax.base.commands import run_script
 from csrl_jax.base.errors import check_choice
 from scripts.screening_studies.studies import STUDIES, intervals, safety, trial
 
-LEAST_COVERED, LEAST_SAFE, LEAST_POWER, LEAST_SEPSIS_VALUE = 0.9, 0.95, 0.8, 0.82
+LEAST_COVERED, MOST_FALSE, LEAST_ANSWERED, LEAST_SAFE = 0.9, 0.07, 0.9, 0.95
+LEAST_POWER, LEAST_SEPSIS_VALUE, LEAST_RECOVERED, LEAST_KEPT = 0.8, 0.82, 0.8, 0.85
+_CLEAN_GAIN = 0.5
 
 
 def _misses(rates: pd.DataFrame, values: pd.DataFrame) -> list[str]:
-    rule, study = rates.index.get_level_values("rule"), values.index.get_level_values("study")
+    rates, values = rates.round(9), values.round(9)
+    study, rule = (rates.index.get_level_values(level) for level in ("study", "rule"))
+    must = study.map(lambda name: STUDIES[name].must)
+    spoiled = study.isin(["wild", "wild reward", "irrelevant"])
     checks = {
-        "coverage": rates[rates["answered"] * (1 - rates["covered"]) > 1 - LEAST_COVERED + 1e-9],
+        "coverage": rates[(rates["answered"] * (1 - rates["covered"]) + LEAST_COVERED).round(9) > 1],
+        "false verdicts": rates[rates["false"] > MOST_FALSE],
+        "unanswered": rates[(must == "answer") & (rates["answered"] < LEAST_ANSWERED)],
+        "not declined": rates[((must == "decline") | (rule == "never")) & (rates["answered"] > MOST_FALSE)],
         "power": rates[(rule == "known") & (rates["better"] < LEAST_POWER)],
-        "too little data": rates[(rule == "never") & (rates["answered"] > 0)],
+        "gain": rates[spoiled & (rates["true_gain"] < LEAST_KEPT * _CLEAN_GAIN)],
+        "recovery": rates[rates["recovered"] < LEAST_RECOVERED],
         "safety": values[values["safe"] < LEAST_SAFE],
-        "value": values[(study == "sepsis") & (values["mean"] < LEAST_SEPSIS_VALUE)],
+        "any false verdict": values[values["false"] > MOST_FALSE],
+        "value": values.query("study == 'sepsis' and mean < @LEAST_SEPSIS_VALUE"),
     }
     return [f"{what}: {row}" for what, rows in checks.items() for row in rows.index]
 
@@ -42,9 +52,8 @@ def main(
 ) -> None:
     """Screen simulated logs, and compare the intervals and the policies with the truth.
 
-    The same command goes on where it stopped. It fails if over 10% of the logs of a study get a wrong
-    interval, over 5% get a policy that is 1% worse than practice, a rule that is never followed gets an
-    estimate, or ICU-Sepsis falls short in power or value.
+    The same command goes on where it stopped. It fails, and names them, if studies miss the targets that
+    docs/results/screening.md gives.
     """
     for name in study or ():
         check_choice("study", name, STUDIES)

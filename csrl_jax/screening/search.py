@@ -151,8 +151,8 @@ class _Search:
         tree = Node(split, self.best(rows[holds], depth - 1), self.best(rows[~holds], depth - 1))
         new, old = (self._scores[rows, decide(each, self._obs[rows])] for each in (tree, simpler))
         gains = new - old
-        each = self._first_split if whole and not isinstance(simpler, Node) else _LATER_SPLIT
-        needed = each * math.sqrt(max(_splits(tree) - _splits(simpler), 1))
+        first = self._first_split if whole and not isinstance(simpler, Node) else _LATER_SPLIT
+        needed = math.hypot(first, *[_LATER_SPLIT] * (_splits(tree) - _splits(simpler) - 1))
         return tree if gains.sum() > needed * np.linalg.norm(gains) + 1e-9 else simpler
 
 

@@ -149,8 +149,7 @@ def trial(name: str, seed: int) -> list[dict[str, Any]]:
                     for field in ("gain", "low", "high", "method", "shortfall")
                 }
             )
-        if name == "planted":
-            rows[-1]["recovered"] = float(_is_planted(tree))
+        rows[-1]["recovered"] = float(_is_planted(tree)) if name == "planted" else np.nan
     return rows
 
 
@@ -167,7 +166,7 @@ def intervals(trials: pd.DataFrame) -> pd.DataFrame:
         bias=trials["gain"] - truth,
         width=trials["high"] - trials["low"],
     ).groupby(["study", "probabilities", "rule"], sort=False)
-    columns = ["answered", "covered", "better", "false", "narrow", "true_gain", "bias", "width"]
+    columns = ["answered", "covered", "better", "false", "narrow", "true_gain", "bias", "width", "recovered"]
     return each[columns].mean().assign(logs=each.size())
 
 

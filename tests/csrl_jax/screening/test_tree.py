@@ -100,7 +100,7 @@ def test_a_tree_is_a_rule_for_a_sweep():
     env, params = tabular.make(np.full((3, 2, 3), 1 / 3), [[1, 0], [0, 1], [0, 1]], horizon=4)
     rules = csrl.restrictions(tree=tree).only("tree")
     result = csrl.sweep(
-        env, rules, env_params=params, learner=csrl.UCRL(3), episodes=5, seeds=1, progress=False
+        env, rules, env_params=params, learner=csrl.UCRL(3, horizon=4), episodes=5, seeds=1, progress=False
     )
     assert (result.returns == 4).all()
 
