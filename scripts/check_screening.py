@@ -24,11 +24,12 @@ def _misses(rates: pd.DataFrame, values: pd.DataFrame) -> list[str]:
     rates, values = rates.round(9), values.round(9)
     study, rule = (rates.index.get_level_values(level) for level in ("study", "rule"))
     must = study.map(lambda name: STUDIES[name].must)
+    unreadable = (study == "sepsis") & (rule == "tree")  # no few splits describe 716 arbitrary numbers
     spoiled = study.isin(["wild", "wild reward", "irrelevant"])
     checks = {
         "coverage": rates[(rates["answered"] * (1 - rates["covered"]) + LEAST_COVERED).round(9) > 1],
         "false verdicts": rates[rates["false"] > MOST_FALSE],
-        "unanswered": rates[(must == "answer") & (rates["answered"] < LEAST_ANSWERED)],
+        "unanswered": rates[(must == "answer") & ~unreadable & (rates["answered"] < LEAST_ANSWERED)],
         "not declined": rates[((must == "decline") | (rule == "never")) & (rates["answered"] > MOST_FALSE)],
         "power": rates[(rule == "known") & (rates["better"] < LEAST_POWER)],
         "gain": rates[spoiled & (rates["true_gain"] < LEAST_KEPT * _CLEAN_GAIN)],

@@ -31,10 +31,10 @@ def crossfit(
     for number in track(range(FOLDS if enough else 1)):
         fold = Fold(rows, assigned == number, rng)
         chosen = [fold.choose(allowed[fold.points]) for allowed in masks.allowed]
-        rankings.append(tuple(effects.ranking for effects, _ in chosen))
+        rankings.append(tuple(each.effects.ranking for each in chosen))
         if enough:
             tests.append(fold.tested())
-            trials.append([fold.judge(policy) for _, policy in chosen])
+            trials.append([fold.judge(each.policy) for each in chosen])
         else:
             usual = fold.model.habit.argmax(1)[rows.point[sample]]
         pooled = fold.model.pooled

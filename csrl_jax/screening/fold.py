@@ -35,12 +35,21 @@ _ANCHOR = 0.5
 _MOST_TRAINING_ROWS = 100_000
 
 
+class Choice(NamedTuple):
+    """A `policy: int[P]`, and the `effects` and the rows' `errors: float[N]` that it was chosen by."""
+
+    policy: np.ndarray
+    effects: Effects
+    errors: np.ndarray
+
+
 class Trial(NamedTuple):
     """What each test episode says of a policy, and how its rows stand to that policy.
 
     Attributes:
         narrow, wide: `float[episodes]`, the estimates of its gain.
         delayed: `float[2, episodes]`, effects that the narrow estimate misses: soon, and at any time.
+        imbalance: `float[episodes]`, of mean zero if the weights follow the policy from step to step.
         agreement: `float[rows]`, one over the action's chance if the policy takes it, or else 0.
         weight: `float[rows]`, how many of the policy's decisions the row stands for.
         action: `int[rows]`, the policy's.
@@ -50,6 +59,7 @@ class Trial(NamedTuple):
     narrow: np.ndarray
     wide: np.ndarray
     delayed: np.ndarray
+    imbalance: np.ndarray
     agreement: np.ndarray
     weight: np.ndarray
     action: np.ndarray
@@ -110,18 +120,16 @@ class Fold:
         self._practice = self._linear.moments(weights)
         values = solve(self._practice, self._linear.total(weights * rows.tamed))
         self._value, self._next_value = self._linear.at(values), self._linear.after(values, guessed=True)
-        self._errors = rows.tamed + self._linear.after(values) - self._value
+        self._after = self._linear.after(values)
+        self._errors = rows.tamed + self._after - self._value
         self._wild = rows.reward - rows.tamed
 
-        self.errors, self.effects, self._rounds = (
-            self._errors,
-            self.model.effects(self._errors),
-            self.model.rounds,
-        )
+        self._chosen_by, self._rounds = self._errors, self.model.rounds
+        self.effects = self.model.effects(self._errors)
         self._residual = self._errors - self.effects.advantages[rows.point, rows.action]
         if z_scores(self._memory(self.train)).max() > REFUTED or self._has_delayed_effects():
-            self.errors, self._rounds = self._errors_without_values(), 1
-            self.effects = self.model.effects(self.errors)
+            self._chosen_by, self._rounds = self._errors_without_values(), 1
+            self.effects = self.model.effects(self._chosen_by)
 
     def _sums(self, values: np.ndarray, where: np.ndarray) -> np.ndarray:
         return self.rows.by_episode(values)[where[self.rows.last]]
@@ -196,20 +204,19 @@ class Fold:
     def _agreement(self, policy: np.ndarray) -> np.ndarray:
         return (policy[self.rows.point] == self.rows.action) / self.model.chance
 
-    def choose(self, allowed: np.ndarray) -> tuple[Effects, np.ndarray]:
-        """The effects under the best policy found inside `allowed: bool[P, A]`, and that policy, `int[P]`."""
-        effects, linear = self.effects, self._linear
+    def choose(self, allowed: np.ndarray) -> Choice:
+        """The best policy found inside `allowed: bool[P, A]`."""
+        errors, effects, linear = self._chosen_by, self.effects, self._linear
         policy = np.where(allowed, effects.scores, -np.inf).argmax(1)
         for _ in range(self._rounds - 1):
             weights = self._agreement(policy) * self.rows.weight * self.train
-            gains = solve(
-                linear.moments(weights) + _ANCHOR * self._practice, linear.total(weights * self._errors)
-            )
-            effects = self.model.effects(self._errors + linear.after(gains) - linear.at(gains))
+            moments = linear.moments(weights) + _ANCHOR * self._practice
+            gains = solve(moments, linear.total(weights * self._errors))
+            effects = self.model.effects(errors := self._errors + linear.after(gains) - linear.at(gains))
             policy, before = np.where(allowed, effects.scores, -np.inf).argmax(1), policy
             if (policy == before).all():
                 break
-        return effects, policy
+        return Choice(policy, effects, errors)
 
     def judge(self, policy: np.ndarray) -> Trial:
         rows, test, start = self.rows, self.test, self.rows.step == 0
@@ -238,7 +245,8 @@ class Fold:
             delayed = np.stack([self._sums(contrast * (each - errors), test) for each in self._followed])
         thin = self.model.support[np.arange(len(policy)), policy] < 3
         by_row = agreement, weights, policy[rows.point], thin[rows.point], thin[rows.guess] & ~rows.ends
-        return Trial(narrow, wide, delayed, *(each[test] for each in by_row))
+        imbalance = self._sums((start - weights) * self._value + weights * self._after, test)
+        return Trial(narrow, wide, delayed, imbalance, *(each[test] for each in by_row))
 
     def tested(self) -> Tested:
         rows, test = self.rows, self.test

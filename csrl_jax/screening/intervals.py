@@ -13,6 +13,7 @@ LEAST_EPISODES = 20
 MOST_UNSUPPORTED = 0.05
 _DOUBTED = 2.3
 """Standard errors of evidence against the narrow estimate, from which the interval holds the wide one too."""
+_MOST_CANCELLING = 3.0
 _UNSEEN = 3
 """Outcomes as extreme as the log's most extreme, which the heavily weighted rows may have missed by luck."""
 _UNSTABLE = 0.1
@@ -87,7 +88,9 @@ def _shortfall(rows: Rows, tested: Tested, trial: Trial, unsupported: float, eff
         return "Every logged episode had the same outcome."
     if unsupported > MOST_UNSUPPORTED:
         return f"The log has almost no cases like {unsupported:.0%} of the decisions that matter here."
-    if cancelling(trial.weight) > 3 or trial.weight.sum() > 1.5 * rows.horizon * len(trial.narrow):
+    too_long = trial.weight.sum() > 1.5 * rows.horizon * len(trial.narrow)
+    unbalanced = abs(z_scores(trial.imbalance)) > 3 and abs(trial.imbalance.mean()) > tested.practice.std()
+    if too_long or unbalanced or cancelling(trial.weight) > _MOST_CANCELLING:
         return "The policy leads too far from the logged episodes for them to say how it would do."
     if effective < LEAST_EPISODES:
         return f"The estimate would rest on about {int(effective)} episodes, and it needs {LEAST_EPISODES}."

@@ -139,8 +139,9 @@ def _scores(
 ) -> np.ndarray:
     """`float[rows, actions]`: the doubly robust advantage of naming each action, or else of its fallback."""
     point, taken, model = fold.rows.point[rows], fold.rows.action[rows], fold.model
-    scores, places = fold.effects.advantages[point].astype(float), np.arange(len(rows))
-    residual = fold.errors[rows] - scores[places, taken]
+    best = fold.choose(allowed)  # later decisions are taken to be good ones
+    scores, places = best.effects.advantages[point].astype(float), np.arange(len(rows))
+    residual = best.errors[rows] - scores[places, taken]
     scores[places, taken] += residual / np.maximum(model.chance[rows], LEAST_CHANCE)
     # An action that the log hardly shows there counts as clearly worse than the usual one.
     usual = model.habit[point].argmax(1)

@@ -13,7 +13,8 @@ from scipy import linalg, sparse
 from csrl_jax.screening.rows import Rows
 
 _MOST_KNOTS, _MOST_COEFFICIENTS, _ROWS_PER_COEFFICIENT = 12, 2000, 40
-_RIDGE = 0.05
+_RIDGE = 0.5
+"""In rows. It keeps the weights finite in a state that the matching rows never leave."""
 
 
 def _knots(rows: Rows, features: int) -> np.ndarray:
