@@ -183,9 +183,9 @@ class Measurements:
 
 
 def _standardised(columns: np.ndarray) -> np.ndarray:
-    columns = columns.astype(float)
-    spread = columns.std(0)
-    return (columns - columns.mean(0)) / np.where(spread > 1e-6 * np.abs(columns).max(0), spread, np.inf)
+    size, columns = np.abs(columns).max(0), columns - columns.mean(0, dtype=float)
+    spread = np.sqrt(np.einsum("nf,nf->f", columns, columns) / len(columns))
+    return np.divide(columns, np.where(spread > 1e-6 * size, spread, np.inf), out=columns)
 
 
 def _white(features: list[np.ndarray]) -> np.ndarray:
@@ -193,4 +193,6 @@ def _white(features: list[np.ndarray]) -> np.ndarray:
     standard = _standardised(np.stack(features, 1))
     variances, axes = np.linalg.eigh(standard.T @ standard / len(standard))
     kept = variances > 1e-3
-    return np.column_stack([np.ones(len(standard)), standard @ (axes[:, kept] / np.sqrt(variances[kept]))])
+    white = standard @ np.pad(axes[:, kept] / np.sqrt(variances[kept]), ((0, 0), (1, 0)))
+    white[:, 0] = 1
+    return white

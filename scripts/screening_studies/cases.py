@@ -130,6 +130,41 @@ def rare(effect: float = 0.0) -> OneStep:
     )
 
 
+def rare_by_measure() -> OneStep:
+    """The same with no effect, among measurements. Both treatment and the outcome are likelier if x0 > 0."""
+
+    def habit(obs: np.ndarray) -> np.ndarray:
+        return np.where(obs[:, :1] > 0, [0.85, 0.15], [0.95, 0.05])
+
+    risk = _treatment(lambda _: 0, lambda obs: 0.001 + 0.004 * (obs[:, 0] > 0))
+    return OneStep(4, risk, habit, rare().noise, rules=TREAT)
+
+
+def skewed_and_uneven() -> OneStep:
+    """No effect, log-normal noise, and a tenth treated, whose mean is then usually too low."""
+    return OneStep(
+        2,
+        _treatment(lambda _: 0),
+        lambda obs: np.tile([0.9, 0.1], (len(obs), 1)),
+        skewed().noise,
+        rules=TREAT,
+    )
+
+
+def unmeasured() -> OneStep:
+    """No effect. Those with x0 > 0.5 are treated more often and do worse, and their x0 is missing."""
+
+    def habit(obs: np.ndarray) -> np.ndarray:
+        return np.where(obs[:, :1] > 0.5, [0.15, 0.85], [0.8, 0.2])
+
+    def spoil(frame: pd.DataFrame) -> pd.DataFrame:
+        return frame.assign(x0=frame.x0.mask(frame.x0 > 0.5))
+
+    return OneStep(
+        6, _treatment(lambda _: 0, lambda obs: -2.0 * (obs[:, 0] > 0.5)), habit, spoil=spoil, rules=TREAT
+    )
+
+
 def many_rules() -> OneStep:
     """No effect, and 20 rules that each treat by a threshold on one column."""
     rules = {
@@ -186,6 +221,31 @@ def drop_out() -> NoEffect:
         return stacked(steps)
 
     return NoEffect(frame, 0.0)
+
+
+@dataclass(frozen=True)
+class Moods:
+    """Ten steps and a fair coin. Treatment adds 0.3, and people's hidden baselines differ as much as the noise.
+
+    The numbered state is the last reward, cut into four classes.
+    """
+
+    actions, rules, practice = 2, TREAT, 1.5
+
+    def _play(self, act: Act | None, people: int, rng: np.random.Generator) -> pd.DataFrame:
+        level, state, steps = rng.normal(size=people), np.full(people, 4, np.int32), []
+        for _ in range(10):
+            action = rng.integers(2, size=people) if act is None else act(state)
+            reward = rng.normal(level + 0.3 * action)
+            steps.append(dict(episode=np.arange(people), state=state, action=action, reward=reward))
+            state = np.digitize(reward, [-1, 0, 1]).astype(np.int32)
+        return stacked(steps).assign(probability=0.5)
+
+    def frame(self, episodes: int, rng: np.random.Generator) -> pd.DataFrame:
+        return self._play(None, episodes, rng)
+
+    def value(self, act: Act) -> float:
+        return 3 * float(self._play(act, 5000, np.random.default_rng(1)).action.mean())
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ def test_a_tree_is_a_rule_for_a_sweep():
     result = csrl.sweep(
         env, rules, env_params=params, learner=csrl.UCRL(3, horizon=4), episodes=5, seeds=1, progress=False
     )
-    assert (result.returns == 4).all()
+    assert (result.data["episode_return"] == 4).all()
 
 
 @pytest.mark.slow
