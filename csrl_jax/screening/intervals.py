@@ -106,7 +106,8 @@ def _unseen(rows: Rows, tested: Tested, trial: Trial) -> float:
     """The variance of some imagined rows, much as Agresti and Coull (1998) add successes and failures."""
     influence = trial.weight - rows.weight[tested.row]
     sides = np.maximum(influence, 0), np.maximum(-influence, 0)
-    typical = max(side @ side / max(side.sum(), 1e-300) for side in sides)
+    light, heavy = sorted(side @ side / max(side.sum(), 1e-300) for side in sides)
+    typical = heavy - light / 2  # where both sides weigh alike, their skews largely cancel
     return _UNSEEN * (typical * np.abs(tested.residual).max() / len(trial.narrow)) ** 2
 
 

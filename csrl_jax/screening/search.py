@@ -8,12 +8,14 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import stats
 
 from csrl_jax.base.columns import Columns
 
 _THRESHOLDS, _MOST_WORDS, _FEW_WORDS, _MOST_COLUMNS = 48, 128, 6, 30
 _LEAST_ROWS, _LEAST_SHARE = 20, 0.02
 """Of a leaf."""
+_LUCK = 0.02
 _LATER_SPLIT = 2.0
 """Standard errors of gain that a split needs, once one has shown that people call for different actions."""
 
@@ -63,6 +65,21 @@ def _roundest(low: float, high: float) -> float:
     return float(str(np.float32(low)))
 
 
+def _groups(scores: np.ndarray, word: np.ndarray, common: np.ndarray) -> set[frozenset[int]]:
+    """For each action, the `common` words under which it does best: the first, the first two, and so on.
+
+    Among many words some group always looks good, so there are none unless the words differ beyond luck.
+    """
+    groups: set[frozenset[int]] = set()
+    for score in (scores - scores.mean(1, keepdims=True)).T if len(common) > 1 else ():
+        centred, counts = score - score.mean(), np.bincount(word)[common]
+        sums, squares = (np.bincount(word, x)[common] for x in (centred, centred**2))
+        if stats.chi2.sf((sums**2 / (squares + 1e-12)).sum(), len(common) - 1) < _LUCK / scores.shape[1]:
+            order = common[np.argsort(-sums / counts)]
+            groups |= {frozenset(order[:size]) for size in range(1, len(common) + 1)}
+    return groups
+
+
 class _Column(NamedTuple):
     """A column's splits, the rows' `bins: int[N]`, and `sides: float[splits, bins]`, 1 where one holds."""
 
@@ -80,9 +97,7 @@ class _Column(NamedTuple):
         if words:
             common = np.argsort(-counts, kind="stable")[:_MOST_WORDS]
             common = common[counts[common] >= _LEAST_ROWS / 2]
-            means = np.stack([np.bincount(inverse, x) / counts for x in scores[~missing].T], 1)[common]
-            orders = common[np.argsort(means - means.mean(1, keepdims=True), 0).T]
-            groups = {frozenset(order[-size:]) for order in orders for size in range(1, len(common) + 1)}
+            groups = _groups(scores[~missing], inverse, common)
             sizes = range(1, len(common) if len(common) <= _FEW_WORDS else 2)
             groups |= {frozenset(x) for size in sizes for x in itertools.combinations(common, size)}
             listed = sorted(

@@ -225,7 +225,7 @@ def drop_out() -> NoEffect:
 
 @dataclass(frozen=True)
 class Moods:
-    """Ten steps and a fair coin. Treatment adds 0.3, and people's hidden baselines differ as much as the noise.
+    """Ten steps and a fair coin. Treatment adds 0.3, and hidden baselines differ as much as the noise.
 
     The numbered state is the last reward, cut into four classes.
     """

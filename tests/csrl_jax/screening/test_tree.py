@@ -148,3 +148,12 @@ def test_noise_is_seldom_split():
     noise = [(rng.normal(size=(1000, 5)).astype(np.float32), rng.normal(size=(1000, 2))) for _ in range(20)]
     trees = [search.best_tree(obs, scores, columns, 2, states=False) for obs, scores in noise]
     assert np.mean([isinstance(tree, search.Node) for tree in trees]) <= 0.3
+
+
+def test_many_words_are_grouped_only_where_they_matter():
+    rng, columns = np.random.default_rng(0), Columns(["x", "site"], {"site": tuple(map(str, range(60)))})
+    obs = np.stack([rng.normal(size=3000), rng.integers(60, size=3000)], 1).astype(np.float32)
+    for helped, column in ((obs[:, 0] > 0, 0), (obs[:, 1] % 2 == 0, 1)):
+        scores = rng.normal(size=(3000, 2)) + np.outer(helped - 0.5, [0, 0.3 + 0.5 * column])
+        tree = search.best_tree(obs, scores, columns, 1, states=False)
+        assert tree.split.column == column and np.mean(search.decide(tree, obs) == helped) > 0.85
