@@ -15,6 +15,7 @@ from csrl_jax.policy.greedy import Policy
 from csrl_jax.runner.monitor import Update
 from csrl_jax.runner.result import SweepResult
 from csrl_jax.screening.screening import Screening
+from csrl_jax.screening.tree import Tree
 from csrl_jax.selection import Selector, Tally
 
 PATH = Path(__file__).parents[1] / "docs" / "reference" / "api.md"
@@ -24,8 +25,8 @@ These names are public, and a program that uses them keeps working in later rele
 `envs_jax.make`, each paper task's `task(preset)`, and what the environments' pages describe. Everything else
 is internal. Pass settings by keyword.
 
-`SweepResult` (also known as `Run`), `Policy`, `Update`, `Log` and `Screening` are handed to you, and are not
-meant to be constructed. The parts of the learner's protocol are in `csrl_jax.learners`, and `Selector` and
+`SweepResult` (also known as `Run`), `Policy`, `Update`, `Log`, `Screening` and `Tree` are handed to you, and
+are not meant to be constructed. The parts of the learner's protocol are in `csrl_jax.learners`, and `Selector` and
 `Tally` are in `csrl_jax.selection`.
 
 `python scripts/write_api_reference.py` writes this page from the docstrings.
@@ -38,6 +39,7 @@ _NOT_MADE = (
     Update,
     Log,
     Screening,
+    Tree,
     csrl_jax.Result,
     learners.Learner,
     learners.Memory,

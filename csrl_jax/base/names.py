@@ -88,7 +88,8 @@ def _loosely(name: Any) -> str:
 
 
 def listed(names: Sequence[Any]) -> str:
-    return ", ".join(map(str, names[:30])) + (", ..." if len(names) > 30 else "")
+    shown = [*map(str, names[:30]), *["..."] * (len(names) > 30)]
+    return ("; " if any(", " in name for name in shown) else ", ").join(shown)
 
 
 def pick(what: str, parts: Parts, wanted: Sequence[Any]) -> list[Any]:

@@ -46,6 +46,7 @@ class Log:
         dropped: the number of rows that were left out because an action or a reward is missing.
         alphabetical: the labels are words that were taken from the log, so nobody chose their order.
         drawn: each episode's rule is known to have been drawn at random, as in a cohort's journal.
+        action_column: the name of the column that held the actions.
     """
 
     obs: np.ndarray
@@ -66,6 +67,7 @@ class Log:
     dropped: int = 0
     alphabetical: bool = False
     drawn: bool = False
+    action_column: str = "action"
 
     def __len__(self) -> int:
         return len(self.action)
@@ -256,4 +258,5 @@ def read_log(
         },
         dropped=dropped,
         alphabetical=given is None and opened.actions is None and isinstance(labels[0], str),
+        action_column=str(acted.name),
     )

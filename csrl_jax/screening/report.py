@@ -53,13 +53,13 @@ def _mix(best: Finding, log: Log) -> list[dict[str, Any]]:
     return [{"label": log.actions[a], "now": now[a], "then": best.mix[a]} for a in shown if larger[a]]
 
 
-def _drawing(node: Node | int, log: Log, shares: Iterator[float]) -> dict[str, Any]:
+def _drawing(node: Node | int, tree: Tree, log: Log, shares: Iterator[float]) -> dict[str, Any]:
     if not isinstance(node, Node):
-        return {"action": log.actions[node], "share": next(shares)}
+        return {"action": tree.choices[node], "share": next(shares)}
     sides = ((True, node.yes), (False, node.no))
     return {
         "branches": [
-            (condition(node.split, holds, log.columns), _drawing(x, log, shares)) for holds, x in sides
+            (condition(node.split, holds, log.columns), _drawing(x, tree, log, shares)) for holds, x in sides
         ]
     }
 
@@ -81,7 +81,7 @@ def render(findings: Findings, rows: Rows, tree: Tree, outcome: str) -> str:
         log=log,
         rows=rows,
         tree=tree,
-        drawing=_drawing(tree.root, log, iter(tree.shares)),
+        drawing=_drawing(tree.root, tree, log, iter(tree.shares)),
         outcome=outcome,
         mix=best and _mix(best, log),
         cut_short=int((rows.last & ~rows.ends).sum()),

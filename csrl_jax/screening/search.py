@@ -157,18 +157,20 @@ class _Search:
         return [None, *(split for column in self._columns for split in column.splits)][place]
 
     def best(self, rows: np.ndarray, depth: int, *, whole: bool = False) -> Node | int:
+        """A shallower tree, unless the best single split or the best pair leads to a clearly better one."""
         if not depth:
             return int(self._scores[rows].sum(0).argmax())
-        simpler = self.best(rows, depth - 1, whole=whole)
-        if (split := self._root(rows, depth > 1)) is None:
-            return simpler
-        holds = split.holds(self._obs[rows, split.column])
-        tree = Node(split, self.best(rows[holds], depth - 1), self.best(rows[~holds], depth - 1))
-        new, old = (self._scores[rows, decide(each, self._obs[rows])] for each in (tree, simpler))
-        gains = new - old
-        first = self._first_split if whole and not isinstance(simpler, Node) else _LATER_SPLIT
-        needed = math.hypot(first, *[_LATER_SPLIT] * (_splits(tree) - _splits(simpler) - 1))
-        return tree if gains.sum() > needed * np.linalg.norm(gains) + 1e-9 else simpler
+        kept = self.best(rows, depth - 1, whole=whole)
+        for split in filter(None, dict.fromkeys(self._root(rows, ahead) for ahead in (False, True)[:depth])):
+            holds = split.holds(self._obs[rows, split.column])
+            tree = Node(split, self.best(rows[holds], depth - 1), self.best(rows[~holds], depth - 1))
+            new, old = (self._scores[rows, decide(each, self._obs[rows])] for each in (tree, kept))
+            first = self._first_split if whole and not isinstance(kept, Node) else _LATER_SPLIT
+            added = _splits(tree) - _splits(kept)
+            needed = math.hypot(first, *[_LATER_SPLIT] * (added - 1)) if added > 0 else 0
+            if (new - old).sum() > needed * np.linalg.norm(new - old) + 1e-9:
+                kept = tree
+        return kept
 
 
 def _variation(column: _Column, scores: np.ndarray) -> float:

@@ -78,6 +78,7 @@ class Tree(Policy):
     """A decision tree from `Screening.tree`. It is a `Policy`, it serves as a rule, and `str` reads it out.
 
     Attributes:
+        choices: each action in words. A bare number comes with the name of its column.
         gain, low, high: its gain over current practice and that gain's 95% interval, or NaN.
         verdict: better, worse, unclear or too little data.
         shortfall: why there is too little data, or "".
@@ -86,6 +87,7 @@ class Tree(Policy):
     """
 
     root: Node | int
+    choices: tuple[str, ...]
     fallback: tuple[int, ...]
     gain: float
     low: float
@@ -97,7 +99,7 @@ class Tree(Policy):
 
     def sentences(self) -> list[str]:
         """A sentence for each leaf, and one for where a rule or the hard mask forbids a leaf's action."""
-        columns, labels, said = self.columns or Columns(()), self.labels or (), []
+        columns, labels, said = self.columns or Columns(()), self.choices, []
         for path, action in _leaves(self.root):
             each = [condition(split, holds, columns) for split, holds in path]
             conditions = (", and " if any(" or " in x for x in each) else " and ").join(each)
@@ -106,7 +108,7 @@ class Tree(Policy):
             )
         limits = [f"the rule {self.restriction!r}"] * (self.restriction != UNRESTRICTED)
         if limits := limits + ["the hard mask"] * (self.restrictions.hard is not None):
-            order = ", ".join(str(labels[action]) for action in self.fallback)
+            order = ", ".join(labels[action] for action in self.fallback)
             said.append(
                 f"Where {_either(limits)} forbids that, choose the first that is allowed of: {order}."
             )
@@ -134,10 +136,8 @@ class Tree(Policy):
         return "\n".join([*self.sentences(), found])
 
 
-def _scores(
-    fold: Fold, rows: np.ndarray, allowed: np.ndarray, rank: np.ndarray, actions: np.ndarray
-) -> np.ndarray:
-    """`float[rows, actions]`: the doubly robust advantage of naming each action, or else of its fallback."""
+def _scores(fold: Fold, rows: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """`float[rows, A]`: the doubly robust advantage of each action."""
     point, taken, model = fold.rows.point[rows], fold.rows.action[rows], fold.model
     best = fold.choose(allowed)  # later decisions are taken to be good ones
     scores, places = best.effects.advantages[point].astype(float), np.arange(len(rows))
@@ -145,10 +145,16 @@ def _scores(
     scores[places, taken] += residual / np.maximum(model.chance[rows], LEAST_CHANCE)
     # An action that the log hardly shows there counts as clearly worse than the usual one.
     usual = model.habit[point].argmax(1)
-    unknown = (model.support[point] < LEAST_SUPPORT) & (np.arange(len(rank)) != usual[:, None])
+    unknown = (model.support[point] < LEAST_SUPPORT) & (np.arange(scores.shape[1]) != usual[:, None])
     scores = np.where(unknown, scores[places, usual][:, None] - residual.std(), scores)
-    instead = scores[places, np.where(allowed[point], rank, -np.inf).argmax(1)]
-    return np.where(allowed[point], scores, instead[:, None])[:, actions] * fold.rows.weight[rows, None]
+    return scores * fold.rows.weight[rows, None]
+
+
+def _fallback(scores: np.ndarray, allowed: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    """The actions, best first where something is forbidden. Ties keep the order of `usual`."""
+    limited = allowed & ~allowed.all(1, keepdims=True)
+    means = (scores * limited).sum(0) / np.maximum(limited.sum(0), 1)
+    return usual[np.argsort(-np.where(limited.sum(0) >= LEAST_SUPPORT, means, -np.inf)[usual], kind="stable")]
 
 
 def grow(
@@ -160,11 +166,10 @@ def grow(
     test = rng.permutation(whole.episodes) < int(_JUDGING * whole.episodes)
     counts = np.bincount(whole.action[~test[whole.episode]], minlength=len(log.actions))
     order = np.argsort(-counts, kind="stable")
-    rank = -np.argsort(order).astype(np.float32)
 
     def ranking(obs: Any, xp: Any = np) -> Any:
         named = search.decide(root, obs[..., None] if log.states else obs, xp)
-        return xp.where(np.arange(len(rank)) == named[..., None], 1, rank)
+        return xp.where(np.arange(len(order)) == named[..., None], 1, -np.argsort(order).astype(np.float32))
 
     root: Node | int = int(order[0])
     found: Estimate = intervals.too_few(whole.episodes, needed)
@@ -172,7 +177,10 @@ def grow(
         fold, actions = Fold(whole, test, rng), order[:_MOST_ACTIONS]
         allowed, rows = allowed[fold.points], rng.permutation(np.flatnonzero(fold.train))[:_MOST_ROWS]
         obs = fold.rows.obs[fold.rows.point[rows]].reshape(len(rows), -1)
-        scores = _scores(fold, rows, allowed, rank, actions)
+        scores, here = _scores(fold, rows, allowed), allowed[fold.rows.point[rows]]
+        order = _fallback(scores, here, order)
+        instead = np.take_along_axis(scores, order[here[:, order].argmax(1)][:, None], 1)
+        scores = np.where(here, scores, instead)[:, actions]
         root = _relabelled(
             search.best_tree(obs, scores, log.columns, depth, states=bool(log.states)), actions.take
         )
@@ -184,6 +192,7 @@ def grow(
         **policy_fields(log, ranking, rules),
         **{name: getattr(found, name) for name in ("gain", "low", "high", "verdict", "shortfall")},
         root=root,
+        choices=tuple(x if isinstance(x, str) else f"{log.action_column} = {x}" for x in log.actions),
         fallback=tuple(order.tolist()),
         judged_on=int(test.sum()),
         shares=tuple(np.bincount(reached[whole.point]) / len(whole)),

@@ -1,3 +1,4 @@
+import importlib.resources
 import itertools
 import re
 
@@ -123,6 +124,18 @@ def test_a_saved_policy_holds_no_ones_row(people, tmp_path):
     with np.load(tmp_path / "policy.npz") as stored:
         held = b"".join(stored[name].tobytes() for name in stored)
     assert max(sum(value.tobytes() in held for value in row) for row in obs) < 2
+
+
+def test_a_real_trial_agrees_with_its_difference_of_means():
+    path = importlib.resources.files("causaldata") / "thornton_hiv" / "thornton_hiv.dta"
+    plain = pd.read_stata(path).dropna(subset=["any", "got"])
+    gain = plain.got[plain["any"] == 1].mean() - plain.got.mean()
+    screened = csrl.screen(
+        csrl.read_log(path, action="any", reward="got", leave_out=["tinc"], drop_missing=True)
+    )
+    assert screened.summary().gain["U"] == pytest.approx(gain, abs=0.005)
+    tree = screened.tree()
+    assert tree.sentences() == ["Always choose any = 1."] and 0 < tree.low < gain < tree.high
 
 
 @pytest.mark.parametrize("seed", range(4))
