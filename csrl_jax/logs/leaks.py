@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 import pandas as pd
-from scipy.special import gammaln
+from scipy.special import fdtrc, gammaln
 
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.names import listed
@@ -207,6 +207,35 @@ def _ask(name: str, doubt: str) -> NoReturn:
     )
 
 
+def _moves(action: np.ndarray, x: np.ndarray, others: Sequence[np.ndarray]) -> bool:
+    """Whether `x` clearly depends on the action, beyond a line through the `others`."""
+    if len(x) < 2 * _ENOUGH:
+        return False
+    columns = np.column_stack([x, *others]).astype(float)
+    left = []
+    for groups in (np.zeros(len(x)), action):
+        centred = columns - pd.DataFrame(columns).groupby(groups).transform("mean").to_numpy()
+        fitted = centred[:, 1:] @ np.linalg.lstsq(centred[:, 1:], centred[:, 0])[0]
+        left.append(np.square(centred[:, 0] - fitted).sum() + 1e-9 * len(x) * x.var())
+    added, spare = len(np.unique(action)) - 1, len(x) - len(np.unique(action)) - len(others)
+    clear = min(added, spare, left[1]) > 0
+    return bool(clear and fdtrc(added, spare, (left[0] / left[1] - 1) * spare / added) < 1e-5)
+
+
+def _may_be_state(feature: Feature, rows: Episodes, decisions: Decisions) -> bool:
+    """Whether a copy of the reward may be the state that sets it, as a stock sets the cost of holding it.
+
+    The action before moves a state. Its own row's action cannot, which only a plain randomisation shows.
+    """
+    (action, reward, chance), x = decisions, decisions.reward if feature.words else feature.values
+    known = ~np.isnan(x) & ~np.isnan(reward) & (action >= 0)
+    now = np.flatnonzero(known & np.roll(known, 1) & (rows.step > 0))
+    plain = chance is not None and (pd.Series(chance).groupby(action).nunique() <= 1).all()
+    if plain and _moves(action[known], x[known], []):
+        return False
+    return _moves(action[now - 1], x[now], [x[now - 1]])
+
+
 def _check_balance(features: Mapping[str, Feature], rows: Episodes, decisions: Decisions) -> None:
     """Refuse a column that depends on its row's action by more than the logged chances explain."""
     action, _, chance = decisions
@@ -315,6 +344,8 @@ def find(
         elif planned:
             continue
         elif reason := next((why for why, y, where in targets if _copies(feature, y, where, rows)), ""):
+            if reason == targets[0][0] and _may_be_state(feature, rows, decisions):
+                _ask(name, f"The column {name!r} copies the reward, or is the state that sets it")
             found[name] = reason
         elif _averages_reward(feature, rows, decisions.reward):
             found[name] = "sums or averages the rewards, with this row's"

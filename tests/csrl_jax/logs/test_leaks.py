@@ -146,6 +146,20 @@ def test_a_state_that_sets_its_steps_reward_is_kept():
     assert list(read(frame.assign(reward=frame.x > 0.5)).columns) == USUAL
 
 
+@pytest.mark.parametrize("probability", [0.5, None])
+def test_a_state_whose_cost_is_the_reward_is_not_dropped_quietly(probability):
+    frame, by, _, rng = study()
+    stock = 3 * (by.action.cumsum() - frame.action) + rng.integers(9, size=len(frame))
+    with pytest.raises(csrl.InputError, match="'stock' copies the reward, or is the state"):
+        read(frame.assign(stock=stock, reward=-0.1 * stock), probability=probability)
+
+
+def test_an_outcome_that_its_own_randomised_action_moves_is_no_state():
+    frame, by, _, _ = study()
+    score = frame.reward + by.action.shift(fill_value=0)
+    assert read(frame.assign(score=score, reward=score)).left_out == {"score": "copies the reward"}
+
+
 def test_the_measure_behind_the_outcome():
     frame, _, _, rng = study((1, 2))
     frame["bp0"] = rng.normal(140, 15, len(frame)).round()
