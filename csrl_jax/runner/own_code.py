@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from csrl_jax.base import contexts, xla
+from csrl_jax.learners.deep.dqn import DoubleDQN
+from csrl_jax.learners.deep.rainbow import Rainbow
 from csrl_jax.learners.lsvi.learner import LSVI
 from csrl_jax.loop.problem import Problem
 
@@ -50,7 +52,7 @@ def answers(problem: Problem, learners: Sequence[Any], obs: Any) -> dict[str, np
         actions = np.linspace(0, problem.num_actions - 1, _STATES).round().astype(np.int32)
         code: Any
         for i, learner in enumerate(learners):
-            if isinstance(network := getattr(learner, "network", None), nn.Module):
+            if isinstance(learner, DoubleDQN | Rainbow) and (network := learner.network) is not None:
                 name, code, run = "network", network, partial(_outputs, network, seen)
             elif isinstance(learner, LSVI) and learner.features:
                 name, code, run = "features", learner.features, partial(_features, learner, seen, actions)

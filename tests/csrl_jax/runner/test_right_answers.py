@@ -14,6 +14,7 @@ import csrl_jax as csrl
 from csrl_jax.learners.deep.replay import Replay
 from csrl_jax.learners.memory import Shapes, Transition
 from envs_jax import tabular
+from examples.q_learning import QLearning
 from tests.toys import LINEAR_DQN, QUIET, Shop
 
 
@@ -157,6 +158,17 @@ def own_network(activation):
             return nn.Dense(2)(activation(nn.Dense(4)(jnp.float32(obs)[:, None])))
 
     return {"learner": LINEAR_DQN.replace(hidden=(64, 64), network=Network())}
+
+
+@struct.dataclass
+class WithCritic(QLearning):
+    network: nn.Module = struct.field(pytree_node=False, default=nn.GRUCell(2))  # it takes two arguments
+
+
+@pytest.mark.slow
+def test_a_learner_of_your_own_may_hold_any_network(tmp_path):
+    result = csrl.sweep(bandit([0, 1]), learner=WithCritic(1), episodes=2, out=tmp_path, **QUIET)
+    assert result.data.sizes["episode"] == 2
 
 
 def own_features(weight, value=1.0):
