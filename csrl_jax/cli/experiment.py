@@ -12,7 +12,16 @@ from csrl_jax.cli.references import References, is_reference
 from csrl_jax.deployment import Budget
 from csrl_jax.learners.auto.learner import AutoDQN
 from csrl_jax.loop.effects import Effects
-from csrl_jax.loop.methods import BUILT_IN, Method, complete, defaults, grid_axes, override, usual_names
+from csrl_jax.loop.methods import (
+    BUILT_IN,
+    NOW_AUTO,
+    Method,
+    complete,
+    defaults,
+    grid_axes,
+    override,
+    usual_names,
+)
 from csrl_jax.rules.sets import Restrictions, restrictions
 from csrl_jax.tasks.task import Preset
 
@@ -74,9 +83,10 @@ def sweep_arguments(document: Mapping[str, Any], path: Path) -> dict[str, Any]:
         raise InputError(
             "`gamma` is the discount of the method 'auto'. Any other learner has it under [learner]."
         )
+    hint = NOW_AUTO * (list(methods) == ["auto"] and "methods" not in given)
     arguments["grid"] = {
         **(arguments.get("grid") or {}),
-        **_grid(given.get("grid", {}), arguments, references),
+        **_grid(given.get("grid", {}), arguments, references, hint),
     }
     return _without_unused(given, arguments)
 
@@ -227,7 +237,7 @@ def _methods(
 
 
 def _grid(
-    table: Mapping[str, Any], arguments: Mapping[str, Any], references: References
+    table: Mapping[str, Any], arguments: Mapping[str, Any], references: References, advice: str
 ) -> dict[str, list[Any]]:
     grid = {}
     for method in arguments["methods"].values():
@@ -238,7 +248,10 @@ def _grid(
             for name, hint in values.parameters(type(getattr(method, part))).items()
         }
         for key, options in grid_axes(table).items():
-            check_choice("key in [grid]", key, hints)
+            try:
+                check_choice("key in [grid]", key, hints)
+            except InputError as error:
+                raise InputError(f"{error}{advice}") from None
             grid[key] = [
                 values.argument(f"Each value of grid.{key}", option, hints[key], references)
                 for option in options

@@ -29,7 +29,7 @@ _EXAMPLES = {
     "elimination": "Elimination()",
     "budget": "Budget(deployments=20, episodes=1000)",
 }
-_NOW_AUTO = (
+NOW_AUTO = (
     " A call that names no method, learner, selector or elimination runs 'auto'. "
     "For the paper's method, name 'csrl'."
 )
@@ -165,7 +165,7 @@ def resolve(
         raise InputError(
             "`gamma` is the discount of the method 'auto'. Any other learner has its own setting."
         )
-    hint = _NOW_AUTO if methods is None and not _names_a_part(shared) else ""
+    hint = NOW_AUTO if methods is None and not _names_a_part(shared) else ""
     for method, key in itertools.product(resolved.values(), grid):
         try:
             check_choice("setting", key, _settings(method))

@@ -352,3 +352,9 @@ def test_auto_has_its_own_learner_unless_the_file_names_one(tmp_path):
     assert methods('env = "CartPole-v1"\nlearner = "Rainbow"')["auto"].learner == csrl_jax.Rainbow()
     assert methods('task = "hiv"')["auto"].learner == csrl_jax.AutoDQN(0.98)
     assert isinstance(methods('task = "recommender"')["auto"].learner, csrl_jax.LinearUCRL)
+
+
+def test_a_grid_for_the_papers_method_is_told_to_name_it(check):
+    text = 'env = "CartPole-v1"\nepisodes = 5\ngrid.learner.value_scale = [1, 2]'
+    assert "For the paper's method, name 'csrl'" in check(text=text)
+    assert list(check("methods=['csrl']", text=text)["methods"]) == ["csrl"]
