@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from csrl_jax.agent import warm_start
+from csrl_jax.agent.ceiling import Step
 from csrl_jax.agent.core import Core, Progress, guarded
 from csrl_jax.agent.probes import Probes, is_probe
 from csrl_jax.agent.reader import count_rows
@@ -131,7 +132,8 @@ class Agent(Core):
         if not self._progress.awaiting:
             raise InputError("`observe` takes the outcome of an action. Call `act` first.")
         value = as_array("reward", reward, (), np.float32)
-        if not math.isfinite(value) or (self._shaped and not math.isfinite(self._shaped(value))):
+        shaped = float(self._shaped(value) if self._shaped else value)
+        if not (math.isfinite(value) and math.isfinite(shaped)):
             raise InputError(f"The reward must be finite, before and after `shape_reward`, not {reward!r}.")
         ended = bool(as_array("terminated", terminated, (), bool))
         last = bool(as_array("truncated", truncated, (), bool)) or ended
@@ -153,6 +155,7 @@ class Agent(Core):
             StepResult(Observation(view.obs, masks), np.array([value, ended, last], np.float32)), given
         )
         before = self._progress
+        taken = self._ceiling and jax.device_get((self._stepping.world.obs, self._stepping.choice.action))
         self._advance(
             steps=before.steps + 1,
             length=before.length + 1,
@@ -162,6 +165,8 @@ class Agent(Core):
         )
         if last:
             self._conclude(self._pending)
+        if taken:
+            self._watch([Step(taken[0], before.length, int(taken[1]), shaped, last)])
 
     @guarded
     def truncate(self, *, mask: Any = None) -> None:
@@ -262,6 +267,7 @@ class Agent(Core):
             "warnings": self._told,
             "first_state": self._first_state,
             "probes": self._probes.described(),
+            "ceiling": self._ceiling and vars(self._ceiling),
         }
         rows = np.array(self._rows, np.float32)
         arrays = {"rows": rows, **arrays, **probes}
@@ -303,6 +309,7 @@ class Agent(Core):
         )
         self._pending, self._probes = found["pending"], probes
         self._rows, self._told = list(arrays["rows"]), meta["warnings"]
+        self._set_ceiling(meta.get("ceiling"))
         order = None if meta["order"] is None else frozenset(map(tuple, meta["order"]))
         self._rules, self._progress = replace(self._rules, order=order), Progress(**meta["progress"])
         self._find_actor()

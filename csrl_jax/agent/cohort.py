@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from gymnax.environments.spaces import Discrete
 
-from csrl_jax.agent import batches, history, vector
+from csrl_jax.agent import batches, ceiling, history, vector
 from csrl_jax.agent.cohort_steps import CohortSteps
 from csrl_jax.agent.core import Core, guarded
 from csrl_jax.agent.database import make_private
@@ -386,7 +386,9 @@ class Cohort(Core):
             steps=before + sum(len(log.action) for log in logs), masked=self._progress.masked or by_hand
         )
         if logs:
-            self._remember(jax.tree.map(lambda *parts: np.concatenate(parts), *logs))
+            logged = jax.tree.map(lambda *parts: np.concatenate(parts), *logs)
+            self._remember(logged)
+            self._watch(ceiling.steps_of(logged))
         if not traits.plans:
             done = before // traits.train_every
             self._learn(done, self._progress.steps // traits.train_every - done)
@@ -431,6 +433,7 @@ class Cohort(Core):
                 "progress": self._progress._asdict(),
                 "warnings": self._told,
                 "journal": self._journal.token,
+                "ceiling": self._ceiling and vars(self._ceiling),
             }
             try:
                 files.save_arrays(path, "cohort", CHECKPOINT_VERSION, arrays, meta, private=True)
@@ -458,6 +461,7 @@ class Cohort(Core):
         )
         self._rows, self._told = list(arrays["rows"]), meta["warnings"]
         self._advance(**meta["progress"])
+        self._set_ceiling(meta.get("ceiling"))
         return True
 
     def _begin(self, start: WarmStart | None) -> None:

@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from csrl_jax.agent import ceiling
 from csrl_jax.agent.history import as_result
 from csrl_jax.agent.limits import Limits
 from csrl_jax.agent.probes import Probes
@@ -171,6 +172,7 @@ class Core:
         self._rows: list[np.ndarray] = []
         self._told: list[str] = []
         self._probes = Probes()
+        self._ceiling = ceiling.Ceiling() if ceiling.applies(parts.learner) else None
         self._start()
 
     def _start(self) -> None:
@@ -338,6 +340,20 @@ class Core:
             store = self._steps.remember(self._settings, self._stepping.store, chunk, count)
             self._stepping = self._stepping._replace(store=store)
 
+    def _watch(self, steps: Iterable[ceiling.Step]) -> None:
+        """Keep the learner's bound above the rewards of these steps."""
+        own, learner = self._ceiling, self._parts.learner
+        if own and (notes := [note for step in steps if (note := own.add(learner, step))]):
+            self._set_ceiling(vars(own))
+            self._tell(notes[-1])
+
+    def _set_ceiling(self, stored: dict[str, Any] | None) -> None:
+        """The bounds are traced, so nothing is compiled again."""
+        if self._ceiling:
+            self._ceiling = ceiling.Ceiling(**stored or {})
+            parts = replace(self._parts, learner=self._ceiling.raised(self._parts.learner))
+            self._settings = jax.device_put(make_settings(parts, self._seed, self._return_range))
+
     def _tell(self, note: str) -> None:
         self._told.append(note)
-        warnings.warn(note, SweepWarning, stacklevel=7)
+        warnings.warn(note, SweepWarning, stacklevel=8)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from csrl_jax.base import caches, contexts, resources, trees
+from csrl_jax.base import caches, contexts, resources, trees, xla
 from csrl_jax.base.control import like, take
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.masks import with_fallback
@@ -89,7 +89,7 @@ class LearningState(NamedTuple):
         return self._replace(copies=copies)
 
 
-def program(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def program(function: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit`, which keeps what it compiles. Only the first call of each kind pays for that."""
     jitted = jax.jit(
         contexts.true_float32()(function), compiler_options=contexts.compiler_options(), **options
@@ -104,6 +104,7 @@ def program(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         with caches.compilations():
             return jitted(*arguments)
 
+    call.trace = jitted.trace  # type: ignore[attr-defined]  # a later call reuses the trace
     return call
 
 
@@ -128,9 +129,15 @@ class Steps:
         self.conclude = program(self._conclude, static_argnames="rules")
 
     def check_memory(self, settings: Settings) -> None:
-        """Refuse a state that would not fit, before any of it is allocated. Saving it takes a second copy."""
-        needed = 2 * trees.size_in_bytes(jax.eval_shape(self._init, settings))
-        if needed > (free := min(resources.host_bytes(), resources.device_bytes() or math.inf)):
+        """Refuse what would not fit, before the state is allocated. Saving it takes a second copy."""
+        stepping, learning = state = jax.eval_shape(self._init, settings)
+        needed = 2 * trees.size_in_bytes(state)
+        free = min(resources.host_bytes(), resources.device_bytes() or math.inf)
+        if needed <= free:  # tracing a planner makes tables
+            count = jax.ShapeDtypeStruct((), np.int32)
+            given = learning.bandit, learning.learners, stepping.store, count, count
+            needed += xla.working_bytes(self.learn.trace(settings, self._restrictions, *given).jaxpr)
+        if needed > free:
             raise InputError(
                 f"This agent needs {resources.gibibytes(needed)} of memory, and "
                 f"{resources.gibibytes(free)} is free. Use a smaller replay_size, capacity or network."

@@ -17,8 +17,8 @@ from csrl_jax.learners.ucrl.tabular import UCRL
 from csrl_jax.loop.problem import Problem
 from csrl_jax.rules.check import Samples
 
-_MOVES, _LEAST_REPEATS, _STANDARD_ERRORS = 4, 50, 5
-_OUTSIDE = 0.1
+_MOVES, _LEAST_REPEATS, STANDARD_ERRORS = 4, 50, 5
+OUTSIDE = 0.1
 """The share of sampled returns that may lie outside Rainbow's default atoms."""
 
 
@@ -35,7 +35,7 @@ def _check_max_reward(problem: Problem, samples: Samples, bound: float) -> None:
     again = samples.replay(jax.tree.map(lambda x: x[places], samples.moves))["reward"]
     again = _shaped(problem, again).reshape(_MOVES, repeats)
     means = again.mean(1)
-    if (beyond := means - _STANDARD_ERRORS * again.std(1) / np.sqrt(repeats) > limit).any():
+    if (beyond := means - STANDARD_ERRORS * again.std(1) / np.sqrt(repeats) > limit).any():
         highest = means[beyond].max()
         raise InputError(
             f"learner.max_reward is {bound:g}, but a step's expected reward reaches {highest:.3g}. "
@@ -51,7 +51,7 @@ def _check_atoms(problem: Problem, samples: Samples, gamma: float) -> None:
     goes_on = ~samples.replay(samples.moves)["last step"][:-1] & (np.diff(samples.owner) == 0)
     for i in np.flatnonzero(goes_on)[::-1]:
         returns[i] += gamma * returns[i + 1]
-    if (np.abs(returns) > 1.001 * high).mean() > _OUTSIDE:
+    if (np.abs(returns) > 1.001 * high).mean() > OUTSIDE:
         raise InputError(
             f"Rainbow's default value_range is ({low:g}, {high:g}), but the discounted returns of random "
             f"play run from {returns.min():.3g} to {returns.max():.3g}. Give a `value_range` that covers the "
@@ -59,10 +59,17 @@ def _check_atoms(problem: Problem, samples: Samples, gamma: float) -> None:
         )
 
 
-def check(problem: Problem, samples: Samples, learners: Sequence[Any]) -> None:
+def has_max_reward(learner: Any) -> bool:
+    return isinstance(learner, LSVI | UCRL | LinearUCRL)
+
+
+def has_default_atoms(learner: Any) -> bool:
     """A `value_range` that the user chose may clip on purpose, so only the default one is checked."""
-    if bounds := [float(x.max_reward) for x in learners if isinstance(x, LSVI | UCRL | LinearUCRL)]:
+    return isinstance(learner, Rainbow) and tuple(learner.value_range) == Rainbow.value_range
+
+
+def check(problem: Problem, samples: Samples, learners: Sequence[Any]) -> None:
+    if bounds := [float(x.max_reward) for x in learners if has_max_reward(x)]:
         _check_max_reward(problem, samples, min(bounds))
-    rainbows = [x for x in learners if isinstance(x, Rainbow)]
-    if gammas := [float(x.gamma) for x in rainbows if tuple(x.value_range) == Rainbow.value_range]:
+    if gammas := [float(x.gamma) for x in learners if has_default_atoms(x)]:
         _check_atoms(problem, samples, max(gammas))
