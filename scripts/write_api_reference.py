@@ -26,8 +26,8 @@ These names are public, and a program that uses them keeps working in later rele
 is internal. Pass settings by keyword.
 
 `SweepResult` (also known as `Run`), `Policy`, `Update`, `Log`, `Screening` and `Tree` are handed to you, and
-are not meant to be constructed. The parts of the learner's protocol are in `csrl_jax.learners`, and `Selector` and
-`Tally` are in `csrl_jax.selection`.
+are not meant to be constructed. The parts of the learner's protocol are in `csrl_jax.learners`, and
+`Selector` and `Tally` are in `csrl_jax.selection`.
 
 `python scripts/write_api_reference.py` writes this page from the docstrings.
 """

@@ -1,5 +1,6 @@
 """Which rows form an episode, in what order, and how it ends."""
 
+import contextlib
 import re
 from collections.abc import Collection
 from typing import NamedTuple
@@ -35,6 +36,7 @@ _ENDS = {
 class Episodes(NamedTuple):
     """The table's rows in `order` of episode and step; and for each of those, what `Log` says of it."""
 
+    entry: np.ndarray | None
     order: np.ndarray
     episode: np.ndarray
     step: np.ndarray
@@ -120,6 +122,15 @@ def _terminated(table: Table, order: np.ndarray, last: np.ndarray, asked: Collec
     return last & (ended != 0) & ((cut != 1) | (exact & (ended == 1)))
 
 
+def _dates(table: Table, steps: pd.Series | None, dates: str | None) -> np.ndarray | None:
+    """Numbers in the order of the first column that has a date in every row."""
+    for column in [*([] if steps is None else [steps]), *table.columns.values()]:
+        if times.holds_dates(column.iloc[:100]):
+            with contextlib.suppress(InputError):  # such as a date of death, which most people lack
+                return times.moments(column, np.arange(table.size), table.decimal, dates)
+    return None
+
+
 def read(
     table: Table, episode: str | None, step: str | None, dates: str | None, asked: Collection[str]
 ) -> Episodes:
@@ -136,7 +147,7 @@ def read(
             rounded = ids.astype("string").str.fullmatch(r"\d[.,]\d{1,9}E\+[1-9]\d").to_numpy(bool)
             cells.refuse(ids, rounded, "a spreadsheet has rounded this id. Export the ids as text")
         number = cells.identities(ids)
-    order = np.argsort(number, kind="stable")
+    order, time = np.argsort(number, kind="stable"), None
     if ids is not None and step is not None and number.max() + 1 < table.size:
         if steps is None:
             raise InputError(
@@ -156,4 +167,6 @@ def read(
     number = number[order]
     last = np.append(np.diff(number) != 0, True)
     counted = np.arange(table.size) - np.flatnonzero(np.roll(last, 1))[number]
-    return Episodes(order, number, counted, last, _terminated(table, order, last, asked))
+    entry = time if time is not None and times.holds_dates(steps) else _dates(table, steps, dates)
+    entry = entry if entry is None else entry[order][np.arange(table.size) - counted]
+    return Episodes(entry, order, number, counted, last, _terminated(table, order, last, asked))

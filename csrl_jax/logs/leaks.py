@@ -14,8 +14,10 @@ from csrl_jax.base.names import listed
 from csrl_jax.logs import cells
 from csrl_jax.logs.episodes import Episodes, is_id
 from csrl_jax.logs.table import spelt
+from csrl_jax.logs.times import holds_dates
 
-MOST_WORDS = 100
+MOST_WORDS, MOST_SITES = 100, 1000
+"""In a column. The second holds if ten episodes share each word, on average."""
 _FEW, _ENOUGH = 8, 12
 """The rows that it takes to tell an exact copy, and a column that tells the action, from a coincidence."""
 _MOST_TRIED = 12
@@ -49,16 +51,6 @@ class Decisions(NamedTuple):
     probability: np.ndarray | None
 
 
-def holds_dates(column: pd.Series) -> bool:
-    if column.dtype.kind in "biufmM":
-        return column.dtype.kind in "mM"
-    text = cells.distinct(column)[1]
-    dated = text.str.match(
-        r"\d{4}[-/.]\d\d?[-/.]\d\d?\b|\d{4}-\d\d-\d\dT|\d\d?[-/. ](?:\d\d?|[A-Za-z]{3})[-/. ](?:\d\d){1,2}\b"
-    )
-    return bool(dated.any() and (dated | cells.is_missing(text)).all())
-
-
 def _stem(name: str) -> str:
     return _LATER.sub("", _EARLIER.sub("", name)).strip("_")
 
@@ -76,14 +68,15 @@ def unfit(column: pd.Series, names: Sequence[str], episodes: int, decimal: str |
             if not _LATER.search(spelt(other)) and _stem(spelt(other)) == _stem(name):
                 return f"is named like a later value of {other!r}"
     # The id of a site or a ward, which many people share, can be a confounder.
-    if is_id(column) and not 1 < column.nunique() <= min(MOST_WORDS, episodes / 5):
+    most = max(MOST_WORDS, min(MOST_SITES, episodes // 10))
+    if is_id(column) and not 1 < column.nunique() <= min(most, episodes / 5):
         return "is an id"
     if holds_dates(column):
         return "holds dates or times"
     if cells.holds_words(column.dropna().iloc[:: 1 + filled // _SAMPLE], decimal):
         text = cells.distinct(column)[1]
         count = text[~cells.is_missing(text)].str.lower().nunique()
-        if count > MOST_WORDS or (count >= 5 and count == filled) or (count >= 20 and count > episodes / 2):
+        if count > most or (count >= 5 and count == filled) or (count >= 20 and count > episodes / 2):
             return f"has {count:,} different texts, like an id or free text"
     return None
 
@@ -313,7 +306,7 @@ def _sample(rows: Episodes, decisions: Decisions) -> tuple[Episodes, Decisions]:
     if (count := rows.episode[-1] + 1) < 1000 or len(rows.episode) <= _SAMPLE:
         return rows, decisions
     some = (np.random.default_rng(0).random(count) < _SAMPLE / len(rows.episode))[rows.episode]
-    rows = Episodes(*(x[some] for x in rows))
+    rows = Episodes(None, *(x[some] for x in rows[1:]))
     action, reward, chance = decisions
     decisions = Decisions(action[some], reward[some], None if chance is None else chance[some])
     return rows._replace(episode=np.cumsum(rows.last) - rows.last), decisions

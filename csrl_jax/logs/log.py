@@ -46,6 +46,7 @@ class Log:
         dropped: the number of rows that were left out because an action or a reward is missing.
         alphabetical: the labels are words that were taken from the log, so nobody chose their order.
         drawn: each episode's rule is known to have been drawn at random, as in a cohort's journal.
+        entry: `[N]`, numbers in the order of the episodes' first dates; or None if the log has no dates.
         action_column: the name of the column that held the actions.
     """
 
@@ -67,6 +68,7 @@ class Log:
     dropped: int = 0
     alphabetical: bool = False
     drawn: bool = False
+    entry: np.ndarray | None = None
     action_column: str = "action"
 
     def __len__(self) -> int:
@@ -258,5 +260,6 @@ def read_log(
         },
         dropped=dropped,
         alphabetical=given is None and opened.actions is None and isinstance(labels[0], str),
+        entry=None if rows.entry is None else rows.entry[kept],
         action_column=str(acted.name),
     )

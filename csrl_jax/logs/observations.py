@@ -10,7 +10,7 @@ import pandas as pd
 from csrl_jax.base.columns import Columns
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.names import key
-from csrl_jax.logs import cells, leaks
+from csrl_jax.logs import cells, leaks, times
 from csrl_jax.logs.episodes import Episodes
 from csrl_jax.logs.leaks import Decisions, Feature
 from csrl_jax.logs.table import Table, spelt
@@ -42,7 +42,7 @@ def _values(column: pd.Series, words: Sequence[str], table: Table) -> np.ndarray
 
 def _feature(column: pd.Series, table: Table) -> Feature:
     twin = table.columns.get(f"next_{key(column.name)}")
-    if leaks.holds_dates(column):
+    if times.holds_dates(column):
         raise InputError(f"The feature {column.name!r} holds dates. Turn them into numbers, such as days.")
     if cells.holds_words(column, table.decimal):
         both = column if twin is None else pd.concat([column, table.shown(twin)])

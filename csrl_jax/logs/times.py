@@ -21,6 +21,16 @@ _CHUNK = 20_000
 _HOUR, _YEAR = 3600, 365 * 86400
 
 
+def holds_dates(column: pd.Series) -> bool:
+    if column.dtype.kind in "biufmM":
+        return column.dtype.kind in "mM"
+    text = cells.distinct(column)[1]
+    dated = text.str.match(
+        r"\d{4}[-/.]\d\d?[-/.]\d\d?\b|\d{4}-\d\d-\d\dT|\d\d?[-/. ](?:\d\d?|[A-Za-z]{3})[-/. ](?:\d\d){1,2}\b"
+    )
+    return bool(dated.any() and (dated | cells.is_missing(text)).all())
+
+
 def _seconds(text: pd.Series) -> np.ndarray:
     """The time of day in each cell, or NaN."""
     if len(text) > _CHUNK:  # each match is kept as Python strings

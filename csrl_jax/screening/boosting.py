@@ -1,6 +1,7 @@
 """Boosted trees from LightGBM, which stop growing once they fit held-out episodes no better.
 
-Trees follow a slope across many columns badly, so each model also gets a linear fit as one more column.
+Trees follow a slope across many columns badly, so each model also gets a linear fit as one more column,
+and the differences of columns that move together, such as a measure and its baseline.
 """
 
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from jax import Array
 from csrl_jax.screening.encoding import Scaling
 
 _MOST_ROUNDS, _PATIENCE, _LEAST_ROWS = 200, 6, 40
+_MOST_PAIRS, _CORRELATED = 8, 0.7
 _SETTINGS = {
     "learning_rate": 0.2,
     "min_data_in_leaf": 20,
@@ -44,7 +46,7 @@ class Boosted:
     """`float32[..., E] -> float[..., C]`: an `offset: float[C]`, plus any trees.
 
     Attributes:
-        slopes: `float[E, L]`, the linear fits.
+        slopes: `float[E, L]`, the linear fits and the differences.
     """
 
     offset: np.ndarray
@@ -123,11 +125,23 @@ class _Forest(NamedTuple):
         return ((self.path * turns[:, None] >= 0).all(-1) * self.value).sum(-1)
 
 
+def _differences(gram: np.ndarray) -> np.ndarray:
+    """`float[E, L]`: for the most correlated pairs of columns, what one holds beyond the other."""
+    spread = np.sqrt(np.diag(gram)) + 1e-9
+    correlation = np.triu(gram / np.outer(spread, spread), 1)
+    strength = np.where(abs(correlation) < 0.999, abs(correlation), 0).ravel()
+    pairs = np.argsort(-strength, kind="stable")[:_MOST_PAIRS]
+    first, second = np.divmod(pairs[strength[pairs] > _CORRELATED], len(gram))
+    unit = np.diag(1 / spread) * spread.max()
+    return unit[:, first] - correlation[first, second] * unit[:, second]
+
+
 def _slopes(sample: Sample, targets: np.ndarray, weight: np.ndarray) -> np.ndarray:
     z, weight = sample.scaling(sample.x[~sample.held_out]).astype(float), weight[~sample.held_out]
     weighted = z.T * weight
     ridge = np.eye(z.shape[1]) * (1e-3 * weight.sum() + 1e-9)
-    return np.linalg.solve(weighted @ z + ridge, weighted @ targets[~sample.held_out]).astype(np.float32)
+    fits = np.linalg.solve((gram := weighted @ z) + ridge, weighted @ targets[~sample.held_out])
+    return np.hstack([fits, _differences(gram)]).astype(np.float32)
 
 
 def _grow(

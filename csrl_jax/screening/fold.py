@@ -20,6 +20,7 @@ from csrl_jax.screening.measurements import Measurements
 from csrl_jax.screening.models import Effects, Model
 from csrl_jax.screening.rows import Rows
 from csrl_jax.screening.states import States
+from csrl_jax.screening.strata import with_levels
 from csrl_jax.screening.values import Linear, solve
 
 REFUTED = 4.0
@@ -116,7 +117,10 @@ class Fold:
         kind: Callable[..., Model] = States if rows.log.states else Measurements
         self.model = kind(rows, self.train, rng)
 
-        self._linear, weights = Linear(rows, self.model.features), rows.weight * self.train
+        self._linear, weights = (
+            Linear(rows, with_levels(self.model.features, rows.groups)),
+            rows.weight * self.train,
+        )
         self._practice = self._linear.moments(weights)
         values = solve(self._practice, self._linear.total(weights * rows.tamed))
         self._value, self._next_value = self._linear.at(values), self._linear.after(values, guessed=True)
@@ -126,10 +130,13 @@ class Fold:
 
         self._chosen_by, self._rounds = self._errors, self.model.rounds
         self.effects = self.model.effects(self._errors)
-        self._residual = self._errors - self.effects.advantages[rows.point, rows.action]
+        self._own = self.effects.advantages[rows.point, rows.action]
+        self._residual = self._errors - self._own
         if z_scores(self._memory(self.train)).max() > REFUTED or self._has_delayed_effects():
-            self._chosen_by, self._rounds = self._errors_without_values(), 1
+            now, later = self._errors_without_values()
+            self._chosen_by, self._rounds = now + later, 1
             self.effects = self.model.effects(self._chosen_by)
+            self._own = self.effects.advantages[rows.point, rows.action] - later
 
     def _sums(self, values: np.ndarray, where: np.ndarray) -> np.ndarray:
         return self.rows.by_episode(values)[where[self.rows.last]]
@@ -188,17 +195,17 @@ class Fold:
         terms = rows.weight * (tamed + wild) + decay * (rows.weight - rows.onward) * foretold
         return rows.to_come(terms, decay) / rows.weight - rows.before(foretold)
 
-    def _errors_without_values(self) -> np.ndarray:
-        """The reward, plus the action's effect on later ones. That is far noisier, so it is fitted apart."""
+    def _errors_without_values(self) -> tuple[np.ndarray, np.ndarray]:
+        """The reward, and the action's effect on later ones. That is far noisier, so it is fitted apart."""
         rows = self.rows
         now = self._returns(0.0, rows.tamed)
         now, later = (x - self._usual(x) for x in (now, self._returns(_DISCOUNT, rows.tamed) - now))
-        return now + self.model.effects(later).advantages[rows.point, rows.action]
+        return now, self.model.effects(later).advantages[rows.point, rows.action]
 
     @cached_property
     def _followed(self) -> list[np.ndarray]:
-        """Returns without the effects of the later actions, which in a cohort go with this one's rule."""
-        own = self.effects.advantages[self.rows.point, self.rows.action]
+        """Returns without the effects of the later actions, which may go with this one, as under a rule."""
+        own = self._own
         return [own + self._returns(decay, self._errors - own, self._wild) for decay in (_SHORT, 1.0)]
 
     def _agreement(self, policy: np.ndarray) -> np.ndarray:
@@ -223,7 +230,8 @@ class Fold:
         agreement, errors = self._agreement(policy), self._errors + self._wild
         matched = agreement * rows.weight
         for features in self.model.features_for(policy, self.effects):
-            linear = self._linear if features is self.model.features else Linear(rows, features)
+            same = features is self.model.features
+            linear = self._linear if same else Linear(rows, with_levels(features, rows.groups))
             trained = linear.moments(matched * self.train)
             # Visits come from all rows: the test episodes alone would miss many situations.
             whole = trained + linear.moments(matched * test)
@@ -244,6 +252,8 @@ class Fold:
             wide = self._sums(visits(expected) + contrast * self._followed[1], test)
             delayed = np.stack([self._sums(contrast * (each - errors), test) for each in self._followed])
         thin = self.model.support[np.arange(len(policy)), policy] < 3
+        # One step with logged chances needs no precedent in its own state. The weights show what lacks.
+        thin &= not (rows.horizon == 1 and rows.probability is not None and rows.log.states)
         by_row = agreement, weights, policy[rows.point], thin[rows.point], thin[rows.guess] & ~rows.ends
         imbalance = self._sums((start - weights) * self._value + weights * self._after, test)
         return Trial(narrow, wide, delayed, imbalance, *(each[test] for each in by_row))

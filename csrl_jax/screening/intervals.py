@@ -13,12 +13,16 @@ LEAST_EPISODES = 20
 MOST_UNSUPPORTED = 0.05
 _DOUBTED = 2.3
 """Standard errors of evidence against the narrow estimate, from which the interval holds the wide one too."""
+_PRECISE = 0.08
+"""A standard error of the delayed effects that leaves little hidden, in standard deviations of returns."""
+_AGREES = 1.5
+"""Standard errors by which the wide estimate must otherwise be on the narrow one's side of zero."""
 _MOST_CANCELLING = 3.0
 _UNSEEN = 3
 """Outcomes as extreme as the log's most extreme, which the heavily weighted rows may have missed by luck."""
-_UNSTABLE = 0.1
-"""A fold's luck also shapes the other folds' policies, which can double the variance. It is taken to do so
-in full when the folds' policies differ from the final one at this share of the decisions."""
+_UNSTABLE, _WIDEST = 0.1, 2.5
+"""A fold's luck also shapes the other folds' policies and values. That is taken to double the variance when
+their policies differ from the final one at this share of the decisions, and never to pass this factor."""
 
 T = TypeVar("T", Trial, Tested)
 
@@ -68,6 +72,8 @@ def _unsupported(rows: Rows, tested: Tested, trial: Trial, binds: np.ndarray) ->
     reached = np.abs(trial.weight)
     shares = [trial.thin.mean(), reached @ trial.leads_to_thin / max(reached.sum(), 1e-300)]
     shares += [trial.thin[binds].mean()] if binds.any() else []
+    if rows.horizon == 1:  # a state or a group that never had the policy's action has no weight
+        shares.append(_missing(trial.weight, np.ones(len(binds), bool)))
     # A cohort draws its rules at random, so episodes under one rule stand for those that another confined.
     if not rows.log.drawn:
         departs, logger = trial.action != tested.usual, rows.logger[rows.point[tested.row]]
@@ -75,7 +81,9 @@ def _unsupported(rows: Rows, tested: Tested, trial: Trial, binds: np.ndarray) ->
         parts = [_missing(trial.agreement, where) for where in (binds, departs, *large)]
         shares += [missing for missing in parts if missing > 0.5]
         whole = _missing(trial.agreement, logger >= 0)
-        shares += [whole] if rows.probability is not None or whole > 0.1 else []
+        # Estimated chances are rough, and logged ones do not describe what is left after rows were dropped.
+        tolerated = 0.5 if rows.log.dropped else 0.1 if rows.probability is None else 0
+        shares += [whole] if whole > tolerated else []
     return float(max(shares))
 
 
@@ -99,7 +107,10 @@ def _shortfall(rows: Rows, tested: Tested, trial: Trial, unsupported: float, eff
 
 def _method(tested: Tested, trial: Trial) -> str:
     against = max(z_scores(tested.memory).max(), np.abs(z_scores(trial.delayed)).max())
-    return "wide" if against > REFUTED else "both" if against > _DOUBTED else "narrow"
+    # A test that found nothing counts only if it could have, or if the wide estimate points the same way.
+    precise = stats.sem(trial.delayed[1]) <= _PRECISE * tested.practice.std() + 1e-6
+    borne_out = precise or z_scores(trial.wide) * np.sign(trial.narrow.mean()) > _AGREES
+    return "wide" if against > REFUTED else "narrow" if against <= _DOUBTED and borne_out else "both"
 
 
 def _unseen(rows: Rows, tested: Tested, trial: Trial) -> float:
@@ -149,12 +160,13 @@ def estimate(
     tail = _tail([each[-1] for each in terms.values()])
     for k, each in terms.items():
         # Where weights cancel, the folds' values depend on each other just as their policies do.
-        widening = 1 + min(1, max(changed[k] / _UNSTABLE, cancelling(trials[k].weight) - 1))
+        widening = max(min(1 + changed[k] / _UNSTABLE, _WIDEST), min(cancelling(trials[k].weight), 2))
         unseen = _unseen(rows, tested, trials[k])
         gains, errors = np.mean(each, 1), np.sqrt(widening * stats.sem(each, 1) ** 2 + unseen)
         margins = errors * stats.t.isf(tail, found[k].effective_episodes - 1)
         value_error = np.sqrt(widening * stats.sem(each[-1] + tested.practice) ** 2 + unseen)
-        numbers = gains[0], (gains - margins).min(), (gains + margins).max(), value_error
+        gain = np.clip(gains[0], gains[-1] - errors[-1], gains[-1] + errors[-1])
+        numbers = gain, (gains - margins).min(), (gains + margins).max(), value_error
         gain, low, high, value_error = (float(rows.unit * x) for x in numbers)
         found[k] = found[k]._replace(gain=gain, low=low, high=high, value_error=value_error)
     return found

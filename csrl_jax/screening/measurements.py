@@ -13,7 +13,7 @@ import numpy as np
 from csrl_jax.screening import boosting
 from csrl_jax.screening.boosting import Boosted, Sample
 from csrl_jax.screening.encoding import Encoding, Scaling
-from csrl_jax.screening.models import Effects, logger_level, supported_first
+from csrl_jax.screening.models import Effects, supported_first
 from csrl_jax.screening.rows import Rows, held_out
 
 LEAST_CHANCE = 0.02
@@ -132,9 +132,7 @@ class Measurements:
         outcomes = [boosting.regress(self._sample, y[train], ones, y[train].mean()) for y in targets]
         models, z = [*outcomes, self._practice], self._sample.scaling(self._x)
         used = np.argsort(-sum(model.importance for model in models), kind="stable")
-        features = (
-            [logger_level(rows.logger, rows.point[train], rows.tamed[train])] if rows.logger.any() else []
-        )
+        features: list[np.ndarray] = []
         if len(used) > (room := max(4, len(rows) // _ROWS_PER_FEATURE)) or len(used) > _MOST_LINEAR:
             features += [column for model in models for column in model.linear(self._x).T[:2]]
         features += list(z.T[used[: min(room, _MOST_LINEAR)]])

@@ -58,12 +58,3 @@ class Model(Protocol):
 def supported_first(cautious: Any, habit: Any, support: Any, xp: Any = np) -> Any:
     """Scores in the order of `cautious`. Actions with little support come last, in the order of habit."""
     return xp.where(support >= LEAST_SUPPORT, cautious / (1 + abs(cautious)), habit - 3)
-
-
-def logger_level(logger: np.ndarray, point: np.ndarray, reward: np.ndarray) -> np.ndarray:
-    """`float[P]`: the mean reward under each point's logging policy, standardised. It tracks a drift."""
-    count = logger.max() + 1
-    means = np.bincount(logger[point], reward - reward.mean(), count) / (
-        np.bincount(logger[point], None, count) + 5
-    )
-    return means[logger] / max(means[logger[point]].std(), 1e-3)

@@ -53,9 +53,11 @@ def _mix(best: Finding, log: Log) -> list[dict[str, Any]]:
     return [{"label": log.actions[a], "now": now[a], "then": best.mix[a]} for a in shown if larger[a]]
 
 
-def _drawing(node: Node | int, tree: Tree, log: Log, shares: Iterator[float]) -> dict[str, Any]:
+def _drawing(node: Node | int, tree: Tree, log: Log, shares: Iterator[Any]) -> dict[str, Any]:
     if not isinstance(node, Node):
-        return {"action": tree.choices[node], "share": next(shares)}
+        return {
+            "action": tree.choices[node],
+        } | dict(zip(("share", "overruled"), next(shares), strict=True))
     sides = ((True, node.yes), (False, node.no))
     return {
         "branches": [
@@ -81,7 +83,7 @@ def render(findings: Findings, rows: Rows, tree: Tree, outcome: str) -> str:
         log=log,
         rows=rows,
         tree=tree,
-        drawing=_drawing(tree.root, tree, log, iter(tree.shares)),
+        drawing=_drawing(tree.root, tree, log, zip(tree.shares, tree.overruled, strict=True)),
         outcome=outcome,
         mix=best and _mix(best, log),
         cut_short=int((rows.last & ~rows.ends).sum()),

@@ -12,7 +12,7 @@ from scipy import signal, sparse
 
 from csrl_jax.base.columns import Columns
 from csrl_jax.logs.log import Log
-from csrl_jax.screening import boosting
+from csrl_jax.screening import boosting, strata
 from csrl_jax.screening.encoding import Encoding, Scaling
 
 LEAST_FOLLOWED = 0.1
@@ -27,7 +27,7 @@ class Rows:
     """Whole episodes, in order. Rewards are `(logged - centre) / unit`.
 
     Attributes:
-        obs, logger: by point.
+        obs, logger, groups: by point. `strata.groups` says what the last are.
         point: `int[N]`, each row's.
         guess: `int[N]`, what the row itself says of the next point. Where the log lacks the next
             observation of an episode that was cut short, this is every row's own point.
@@ -37,11 +37,13 @@ class Rows:
         onward: the next row's `weight`, or 0 in an episode's last row.
         horizon: the number of steps over which returns are summed.
         limited: whether so many episodes reach the horizon that it is taken as a time limit.
+        summed: the steps whose rewards each row holds. It is above 1 if each episode kept its first action.
     """
 
     log: Log
     obs: np.ndarray
     logger: np.ndarray
+    groups: np.ndarray
     point: np.ndarray
     guess: np.ndarray
     action: np.ndarray
@@ -55,6 +57,7 @@ class Rows:
     limited: bool
     centre: float
     unit: float
+    summed: int = 1
 
     def __len__(self) -> int:
         return len(self.step)
@@ -114,7 +117,13 @@ class Rows:
         own: Any = {name: x[kept] for name in names if (x := getattr(self, name)) is not None}
         point, guess = places.reshape(2, -1)
         return replace(
-            self, obs=self.obs[points], logger=self.logger[points], point=point, guess=guess, **own
+            self,
+            obs=self.obs[points],
+            logger=self.logger[points],
+            groups=self.groups[points],
+            point=point,
+            guess=guess,
+            **own,
         ), points
 
 
@@ -150,16 +159,21 @@ def _tamed(reward: np.ndarray) -> np.ndarray:
 
 
 def _points(log: Log, foreseen: bool) -> tuple[np.ndarray, ...]:
-    """The points' observations and logging policies, and each row's point and guess."""
+    """The points' observations, logging policies and groups, and each row's point and guess."""
     extra = np.flatnonzero(log.last & ~log.terminated & ~log.censored & foreseen)
     obs, logger = np.concatenate([log.obs, log.next_obs[extra]]), np.append(log.logger, log.logger[extra])
-    point = np.arange(len(log))
+    groups, point = strata.groups(log), np.arange(len(log))
+    groups = np.concatenate([groups, groups[extra]])
     guess = point + (foreseen & ~log.last)
     guess[extra] = np.arange(len(log), len(obs))
     if not log.states:
-        return obs, logger, point, guess
-    _, first, places = np.unique(obs.astype(np.int64) << 32 | logger, return_index=True, return_inverse=True)
-    return obs[first], logger[first], places[point], places[guess]
+        return obs, logger, groups, point, guess
+    places = obs
+    for part in (logger, *groups.T):
+        _, first, places = np.unique(
+            places.astype(np.int64) << 32 | part, return_index=True, return_inverse=True
+        )
+    return obs[first], logger[first], groups[first], places[point], places[guess]
 
 
 def _weights(rows: Rows, rng: np.random.Generator) -> np.ndarray:
@@ -187,17 +201,26 @@ def _weights(rows: Rows, rng: np.random.Generator) -> np.ndarray:
     return np.exp(np.minimum(rows.before(rows.so_far(costs)), np.log(100)))
 
 
+def _first_rows(rows: Rows) -> Log:
+    """Where nobody's action changes, an episode is one decision, and its return is the reward."""
+    log, yes = rows.log, np.ones(rows.episodes, bool)
+    firsts: Any = {name: x[log.step == 0] for name, x in vars(log).items() if isinstance(x, np.ndarray)}
+    returns = rows.unit * rows.by_episode(rows.weight * rows.reward) + rows.centre * rows.horizon
+    return replace(log, **firsts | {"reward": returns, "terminated": yes, "last": yes, "censored": ~yes})
+
+
 def arrange(log: Log, rng: np.random.Generator) -> Rows:
     horizon, limited = _horizon(log)
     kept, tamed, final = log.step < horizon, _tamed(log.reward), log.step == horizon - 1
     # If every episode has the same length, a constant in the rewards is no part of any gain.
     centre = 0.0 if (log.terminated & kept & ~final).any() else float(tamed[kept].mean())
     unit = float(tamed.std() or np.abs(tamed - centre).max() or 1)
-    obs, logger, point, guess = _points(log, foreseen=not (log.censored & kept & ~final).any())
+    obs, logger, groups, point, guess = _points(log, foreseen=not (log.censored & kept & ~final).any())
     rows = Rows(
         log=log,
         obs=obs,
         logger=logger,
+        groups=groups,
         point=point,
         guess=guess,
         action=log.action,
@@ -213,4 +236,6 @@ def arrange(log: Log, rng: np.random.Generator) -> Rows:
         unit=unit,
     )
     rows = rows if kept.all() else rows.only(kept)[0]
-    return replace(rows, weight=_weights(rows, rng))
+    rows = replace(rows, weight=_weights(rows, rng))
+    in_arms = horizon > 1 and (log.action == np.roll(log.action, -1))[~log.last].all()
+    return replace(arrange(_first_rows(rows), rng), summed=horizon) if in_arms else rows

@@ -15,6 +15,8 @@ from csrl_jax.base.columns import Columns
 _THRESHOLDS, _MOST_WORDS, _FEW_WORDS, _MOST_COLUMNS = 48, 128, 6, 30
 _LEAST_ROWS, _LEAST_SHARE = 20, 0.02
 """Of a leaf."""
+_SHORT = 20_000
+"""Up to this many rows, twice as many columns are searched."""
 _LUCK = 0.02
 _LATER_SPLIT = 2.0
 """Standard errors of gain that a split needs, once one has shown that people call for different actions."""
@@ -192,6 +194,6 @@ def best_tree(
         if not np.isnan(values).all()
     ]
     found = [column for column in found if column.splits]
-    if len(found) > _MOST_COLUMNS:
-        found = sorted(found, key=lambda column: -_variation(column, scores))[:_MOST_COLUMNS]
+    if len(found) > (most := _MOST_COLUMNS * (2 if len(obs) <= _SHORT else 1)):
+        found = sorted(found, key=lambda column: -_variation(column, scores))[:most]
     return _Search(obs, scores, found).best(np.arange(len(obs)), depth, whole=True)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from csrl_jax.screening.models import Effects, logger_level, supported_first
+from csrl_jax.screening.models import Effects, supported_first
 from csrl_jax.screening.rows import Rows
 
 MOST_VALUES = 1000
@@ -49,19 +49,18 @@ class States:
         smoothed = self._counts + 0.01 * self._overall  # ties go to what is more usual elsewhere
         self._habit = smoothed / smoothed.sum(1, keepdims=True)
         self.habit, self.support = self._habit[self._state], self._counts[self._state]
-        taken = np.unique(rows.point * actions + rows.action, return_inverse=True)[1]
-        counted = np.bincount(taken)[taken] / np.bincount(rows.point)[rows.point]
+        cell = np.unique(self._state.astype(np.int64) << 32 | rows.logger, return_inverse=True)[1][rows.point]
+        taken = np.unique(cell * actions + rows.action, return_inverse=True)[1]
+        counted = np.bincount(taken)[taken] / np.bincount(cell)[cell]
         self.chance = counted if rows.probability is None else rows.probability
 
         visitors = np.unique(state[train].astype(np.int64) << 32 | rows.episode[train]) >> 32
         self._shared = np.bincount(visitors, minlength=count) >= LEAST_EPISODES
         rank = np.argsort(np.argsort(-np.bincount(state, minlength=count), kind="stable"))
         columns, points = np.minimum(rank, MOST_VALUES - 3)[self._state], np.arange(len(rows.obs))
-        common = [np.ones(len(points))]
-        if rows.logger.any():
-            common.append(logger_level(rows.logger, rows.point[train], rows.tamed[train]))
-        own = sparse.csr_array((common[0], (points, columns)))
-        features = sparse.hstack([own, sparse.csr_array(np.stack(common, 1))], format="csr")
+        ones = np.ones(len(points))
+        own = sparse.csr_array((ones, (points, columns)))
+        features = sparse.hstack([own, sparse.csr_array(ones[:, None])], format="csr")
         self.features = features.toarray() if count <= _FEW else features
 
     def _by_pair(self, values: np.ndarray) -> np.ndarray:

@@ -73,6 +73,16 @@ def _leaves(tree: Node | int, path: tuple[tuple[Split, bool], ...] = ()) -> Iter
         yield from _leaves(child, (*(step for step in path if step not in needless), (new, holds)))
 
 
+def _merged(path: Any) -> Any:
+    """Two bounds on one column that no number meets say only that it is missing."""
+    for below, above in itertools.product(path, path):
+        (one, at_most), (other, also) = below, above
+        numbers = one.column == other.column and not (one.words or other.words)
+        if numbers and at_most and not also and one.threshold <= other.threshold:
+            return [*(x for x in path if x[0].column != one.column), (Split(one.column, missing=True), True)]
+    return path
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Tree(Policy):
     """A decision tree from `Screening.tree`. It is a `Policy`, it serves as a rule, and `str` reads it out.
@@ -84,6 +94,7 @@ class Tree(Policy):
         shortfall: why there is too little data, or "".
         judged_on: the number of episodes behind the gain. None of them helped to choose the tree.
         shares: the share of the logged decisions that reach each leaf.
+        overruled: the share of each leaf's decisions at which its action is forbidden.
     """
 
     root: Node | int
@@ -96,12 +107,13 @@ class Tree(Policy):
     shortfall: str
     judged_on: int
     shares: tuple[float, ...]
+    overruled: tuple[float, ...]
 
     def sentences(self) -> list[str]:
         """A sentence for each leaf, and one for where a rule or the hard mask forbids a leaf's action."""
         columns, labels, said = self.columns or Columns(()), self.choices, []
         for path, action in _leaves(self.root):
-            each = [condition(split, holds, columns) for split, holds in path]
+            each = [condition(split, holds, columns) for split, holds in _merged(path)]
             conditions = (", and " if any(" or " in x for x in each) else " and ").join(each)
             said.append(
                 f"If {conditions}, choose {labels[action]}." if path else f"Always choose {labels[action]}."
@@ -175,19 +187,21 @@ def grow(
     found: Estimate = intervals.too_few(whole.episodes, needed)
     if whole.episodes >= needed:
         fold, actions = Fold(whole, test, rng), order[:_MOST_ACTIONS]
-        allowed, rows = allowed[fold.points], rng.permutation(np.flatnonzero(fold.train))[:_MOST_ROWS]
+        inside, rows = allowed[fold.points], rng.permutation(np.flatnonzero(fold.train))[:_MOST_ROWS]
         obs = fold.rows.obs[fold.rows.point[rows]].reshape(len(rows), -1)
-        scores, here = _scores(fold, rows, allowed), allowed[fold.rows.point[rows]]
+        scores, here = _scores(fold, rows, inside), inside[fold.rows.point[rows]]
         order = _fallback(scores, here, order)
         instead = np.take_along_axis(scores, order[here[:, order].argmax(1)][:, None], 1)
-        scores = np.where(here, scores, instead)[:, actions]
+        scores = np.where(here, scores, instead - 1e-6)[:, actions]  # a tie goes to what is allowed
         root = _relabelled(
             search.best_tree(obs, scores, log.columns, depth, states=bool(log.states)), actions.take
         )
-        trial = fold.judge(np.where(allowed, ranking(fold.rows.obs), -np.inf).argmax(1))
+        trial = fold.judge(np.where(inside, ranking(fold.rows.obs), -np.inf).argmax(1))
         (found,) = intervals.estimate(whole, fold.tested(), [trial], binds[None], [0])
     leaves = itertools.count()
-    reached = search.decide(_relabelled(root, lambda _: next(leaves)), whole.obs.reshape(len(whole.obs), -1))
+    obs = whole.obs.reshape(len(whole.obs), -1)
+    reached = search.decide(_relabelled(root, lambda _: next(leaves)), obs)[whole.point]
+    sizes, forbidden = np.bincount(reached), ~allowed[whole.point, search.decide(root, obs)[whole.point]]
     return Tree(
         **policy_fields(log, ranking, rules),
         **{name: getattr(found, name) for name in ("gain", "low", "high", "verdict", "shortfall")},
@@ -195,7 +209,8 @@ def grow(
         choices=tuple(x if isinstance(x, str) else f"{log.action_column} = {x}" for x in log.actions),
         fallback=tuple(order.tolist()),
         judged_on=int(test.sum()),
-        shares=tuple(np.bincount(reached[whole.point]) / len(whole)),
+        shares=tuple(sizes / len(whole)),
+        overruled=tuple(np.bincount(reached, forbidden) / sizes),
     )
 
 

@@ -14,7 +14,7 @@ import csrl_jax as csrl
 from csrl_jax.logs.log import Log
 from csrl_jax.screening.search import decide
 from csrl_jax.screening.tree import Tree
-from scripts.screening_studies import cases, problems
+from scripts.screening_studies import cases, designs, problems
 from scripts.screening_studies.cases import Messages, Served
 from scripts.screening_studies.problems import CartPole, Dosing, Finite, Problem
 
@@ -87,6 +87,12 @@ STUDIES = {
     "unmeasured": _case(cases.unmeasured, 3000, logged=False),
     "steeply curved": _case(partial(cases.curved, 0.9), 4000, "either", logged=False),
     "moods": _case(cases.Moods, 1000),
+    "sites": _case(designs.sites, 4000, logged=False),
+    "dated": _case(designs.dated, 3000, logged=False),
+    "batches": _case(designs.batches, 3000),
+    "persistent": _case(partial(designs.persistent, 0.9), 600),
+    "parallel arms": _case(partial(designs.persistent, 1), 600),
+    "slow harm": _case(designs.slow_harm, 150),
     "sloped": _case(cases.sloped, 3000, logged=False),
     "protocol": _case(cases.protocol, 3000, "decline", logged=False),
     "pilot with traits": _case(partial(Messages, trait=1), 120),
@@ -103,11 +109,11 @@ STUDIES = {
     "dosing": Study(Dosing, 500, 100),
     "no effect": Study(partial(problems.ward, effect=0), 500, 100, (False,)),
     "never followed": Study(_never_followed, 500, 50, must="either"),
-    "sepsis": Study(_sepsis_with_a_known_gain, 20_000, 100, (False,)),
+    "sepsis": Study(_sepsis_with_a_known_gain, 20_000, 50, (False,)),
     "small sepsis": Study(problems.icu_sepsis, 300, 100, (False,), "either"),
-    "poor cartpole": Study(partial(CartPole, (0, 0, 1, 0), 0.3), 150, 20, (False,), "either"),
-    "fair cartpole": Study(partial(CartPole, (0, 0, 1, 0.5), 0.5), 150, 20, (False,), "either"),
-    "good cartpole": Study(partial(CartPole, (0.05, 0.1, 1, 0.5), 0.3), 150, 20, (False,), "either"),
+    "poor cartpole": Study(partial(CartPole, (0, 0, 1, 0), 0.3), 150, 10, (False,), "either"),
+    "fair cartpole": Study(partial(CartPole, (0, 0, 1, 0.5), 0.5), 150, 10, (False,), "either"),
+    "good cartpole": Study(partial(CartPole, (0.05, 0.1, 1, 0.5), 0.3), 150, 10, (False,), "either"),
 }
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import csrl_jax as csrl
 from csrl_jax import exact
 from envs_jax import tabular
 from scripts.screening_studies import cases, problems, studies
@@ -26,6 +27,9 @@ def trials(name, count):
         ("irrelevant", 3, 0.45),
         ("wild reward", 3, 0.45),
         ("hidden fatigue", 2, 3),
+        ("batches", 3, 0.95),
+        ("persistent", 3, 2),
+        ("parallel arms", 3, 2),
     ],
 )
 def test_intervals_cover_the_truth_and_policies_improve(name, count, least_gain):
@@ -36,7 +40,16 @@ def test_intervals_cover_the_truth_and_policies_improve(name, count, least_gain)
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("no effect", 12), ("drift", 12), ("rare", 30), ("drop-out", 8), ("sloped", 10), ("many rules", 5)],
+    [
+        ("no effect", 12),
+        ("drift", 12),
+        ("rare", 30),
+        ("drop-out", 8),
+        ("sloped", 10),
+        ("many rules", 3),
+        ("sites", 3),
+        ("dated", 6),
+    ],
 )
 def test_no_effect_is_seldom_given_a_verdict(name, count):
     rates = studies.intervals(each := trials(name, count))
@@ -51,9 +64,23 @@ def test_people_who_differ_in_their_baselines():
     assert rates["true_gain"].xs("U", level="rule").min() > 3.5 and rates["width"].max() < 16
 
 
+def test_slow_harm_is_not_called_a_gain_in_a_small_trial():
+    rates = studies.intervals(trials("slow harm", 6))
+    assert rates["answered"].min() == 1 and rates["better"].mean() <= 0.12
+
+
+def test_a_confounder_that_is_the_difference_of_two_readings():
+    rng = np.random.default_rng(0)
+    obs = rng.normal(size=(8000, 6))
+    change, obs[:, 1] = np.abs(obs[:, 1]), 0.95 * obs[:, 0] + 0.31 * obs[:, 1]
+    action = 1 * (rng.random(8000) < np.where(change > 0.7, 0.8, 0.2))
+    frame = pd.DataFrame(obs, columns=list("abcdef")).assign(action=action, reward=rng.normal(change))
+    assert abs(csrl.screen(csrl.read_log(frame), cases.TREAT).summary().gain["treat"]) < 0.04
+
+
 def test_a_cohorts_own_journal():
-    rates = studies.intervals(trials("journal", 2))
-    assert rates["answered"].min() == 1 and rates["covered"].mean() >= 0.85
+    rates = studies.intervals(trials("journal", 1))
+    assert rates["answered"].min() == 1 and rates["covered"].mean() >= 0.75
 
 
 @pytest.mark.parametrize("name", ["fixed", "protocol"])

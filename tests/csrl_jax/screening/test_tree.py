@@ -53,6 +53,16 @@ def test_bad_arguments(found, arguments, message):
         found.tree(**arguments)
 
 
+def test_it_names_no_action_that_it_never_takes(found, tmp_path):
+    named = csrl.by_name(found.log.columns, DOSES)
+    rules = csrl.restrictions(
+        never=named(lambda obs: {"high": False}), hard=named(lambda obs: {"high": obs["Age"] >= 40})
+    )
+    screened = csrl.screen(found.log, rules)
+    assert not any("choose high" in sentence for sentence in screened.tree("never").sentences())
+    assert max(screened.tree(depth=1).overruled) == pytest.approx(20 / 41, abs=0.04)
+
+
 def test_the_report_draws_it(found, tmp_path):
     found.report(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
