@@ -33,7 +33,7 @@ _MOST_CANCELLING = 1.3
 """Beyond this `cancelling` of the rows' weights, fewer features serve."""
 _ANCHOR = 0.5
 """The weight of current practice in the values of a policy that is still being chosen."""
-_MOST_TRAINING_ROWS = 100_000
+_MOST_TRAINING_ROWS, _LEAST_MATCHES = 100_000, 50
 
 
 class Choice(NamedTuple):
@@ -138,6 +138,14 @@ class Fold:
             self.effects = self.model.effects(self._chosen_by)
             self._own = self.effects.advantages[rows.point, rows.action] - later
 
+    def _over(self, features: Any) -> Linear:
+        same = features is self.model.features
+        return self._linear if same else Linear(self.rows, with_levels(features, self.rows.groups))
+
+    @cached_property
+    def _plain(self) -> Linear:
+        return self._over(self.model.plain)
+
     def _sums(self, values: np.ndarray, where: np.ndarray) -> np.ndarray:
         return self.rows.by_episode(values)[where[self.rows.last]]
 
@@ -225,19 +233,32 @@ class Fold:
                 break
         return Choice(policy, effects, errors)
 
+    def _calibrated(self, weights: np.ndarray) -> np.ndarray:
+        """One step's weights, which also balance the `confounders` among the rows that they never saw."""
+        if self.model.confounders is None or np.count_nonzero(weights[self.test]) < _LEAST_MATCHES:
+            return weights
+        linear = Linear(self.rows, self.model.confounders)
+        wanted = linear.total(self.test * weights[self.test].mean())
+        return weights * linear.at(solve(linear.moments(weights * self.test), wanted))
+
     def judge(self, policy: np.ndarray) -> Trial:
         rows, test, start = self.rows, self.test, self.rows.step == 0
         agreement, errors = self._agreement(policy), self._errors + self._wild
         matched = agreement * rows.weight
-        for features in self.model.features_for(policy, self.effects):
-            same = features is self.model.features
-            linear = self._linear if same else Linear(rows, with_levels(features, rows.groups))
+
+        def weighed(linear: Linear) -> tuple[np.ndarray, np.ndarray]:
+            """The training moments, and the weights. Test episodes alone would miss many situations."""
             trained = linear.moments(matched * self.train)
-            # Visits come from all rows: the test episodes alone would miss many situations.
             whole = trained + linear.moments(matched * test)
-            weights = matched * linear.at(solve(whole.T, linear.total(1.0 * start)))
-            if cancelling(weights) <= _MOST_CANCELLING:
-                break
+            return trained, matched * linear.at(solve(whole.T, linear.total(1.0 * start)))
+
+        linear = self._over(self.model.features_for(policy, self.effects))
+        trained, weights = weighed(linear)
+        if linear is not self._plain and rows.horizon == 1:
+            # A fitted feature knows which training rows took the better action, and would bias the weights.
+            weights = self._calibrated(weighed(self._plain)[1])
+        elif linear is not self._plain and cancelling(weights) > _MOST_CANCELLING:
+            trained, weights = weighed(linear := self._plain)
 
         def visits(advantages: np.ndarray) -> np.ndarray:
             """What chance in the episodes' starts and moves does to the sum of some advantages."""

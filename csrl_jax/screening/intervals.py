@@ -15,9 +15,9 @@ _DOUBTED = 2.3
 """Standard errors of evidence against the narrow estimate, from which the interval holds the wide one too."""
 _PRECISE = 0.08
 """A standard error of the delayed effects that leaves little hidden, in standard deviations of returns."""
-_AGREES = 1.5
-"""Standard errors by which the wide estimate must otherwise be on the narrow one's side of zero."""
-_MOST_CANCELLING = 3.0
+_GUARD = 1.645
+"""Standard errors around the wide estimate that the interval holds, where it is only a guard."""
+_MOST_CANCELLING, _LEFT_OVER = 3.0, 0.06
 _UNSEEN = 3
 """Outcomes as extreme as the log's most extreme, which the heavily weighted rows may have missed by luck."""
 _UNSTABLE, _WIDEST = 0.1, 2.5
@@ -105,12 +105,16 @@ def _shortfall(rows: Rows, tested: Tested, trial: Trial, unsupported: float, eff
     return ""
 
 
+def _against(tested: Tested, trial: Trial) -> float:
+    """Standard errors of evidence against the narrow estimate."""
+    return max(z_scores(tested.memory).max(), np.abs(z_scores(trial.delayed)).max())
+
+
 def _method(tested: Tested, trial: Trial) -> str:
-    against = max(z_scores(tested.memory).max(), np.abs(z_scores(trial.delayed)).max())
-    # A test that found nothing counts only if it could have, or if the wide estimate points the same way.
-    precise = stats.sem(trial.delayed[1]) <= _PRECISE * tested.practice.std() + 1e-6
-    borne_out = precise or z_scores(trial.wide) * np.sign(trial.narrow.mean()) > _AGREES
-    return "wide" if against > REFUTED else "narrow" if against <= _DOUBTED and borne_out else "both"
+    if (against := _against(tested, trial)) > _DOUBTED:
+        return "wide" if against > REFUTED else "both"
+    # A test that found nothing counts only if it could have.
+    return "narrow" if stats.sem(trial.delayed[1]) <= _PRECISE * tested.practice.std() + 1e-6 else "both"
 
 
 def _unseen(rows: Rows, tested: Tested, trial: Trial) -> float:
@@ -120,6 +124,16 @@ def _unseen(rows: Rows, tested: Tested, trial: Trial) -> float:
     light, heavy = sorted(side @ side / max(side.sum(), 1e-300) for side in sides)
     typical = heavy - light / 2  # where both sides weigh alike, their skews largely cancel
     return _UNSEEN * (typical * np.abs(tested.residual).max() / len(trial.narrow)) ** 2
+
+
+def _left_over(rows: Rows, tested: Tested, trial: Trial) -> float:
+    """The variance of the confounding that trees miss, taken as a share of what they removed."""
+    if rows.horizon > 1 or rows.probability is not None or rows.log.states:
+        return 0.0
+    shares = np.bincount(rows.action) / len(rows)
+    naive = (trial.agreement > 0) / shares[rows.action[tested.row]]
+    before, after = (x @ rows.tamed[tested.row] / max(x.sum(), 1e-9) for x in (naive, trial.weight))
+    return float(_LEFT_OVER * (before - after)) ** 2
 
 
 def _tail(terms: Sequence[np.ndarray]) -> float:
@@ -161,9 +175,11 @@ def estimate(
     for k, each in terms.items():
         # Where weights cancel, the folds' values depend on each other just as their policies do.
         widening = max(min(1 + changed[k] / _UNSTABLE, _WIDEST), min(cancelling(trials[k].weight), 2))
-        unseen = _unseen(rows, tested, trials[k])
+        unseen = _unseen(rows, tested, trials[k]) + _left_over(rows, tested, trials[k])
         gains, errors = np.mean(each, 1), np.sqrt(widening * stats.sem(each, 1) ** 2 + unseen)
         margins = errors * stats.t.isf(tail, found[k].effective_episodes - 1)
+        if len(each) == 2 and _against(tested, trials[k]) <= _DOUBTED:
+            margins[1] = _GUARD * errors[1]
         value_error = np.sqrt(widening * stats.sem(each[-1] + tested.practice) ** 2 + unseen)
         gain = np.clip(gains[0], gains[-1] - errors[-1], gains[-1] + errors[-1])
         numbers = gain, (gains - margins).min(), (gains + margins).max(), value_error

@@ -5,7 +5,7 @@ Wager, 2021), so a poor fit to the outcome does not pass for an effect.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,6 +85,7 @@ class Measurements:
     """A `Model` of the rows that are `train: bool[N]`."""
 
     rounds = 1
+    confounders: np.ndarray | None = None
 
     def __init__(self, rows: Rows, train: np.ndarray, rng: np.random.Generator):
         self._rows, self._train = rows, train
@@ -106,7 +107,7 @@ class Measurements:
         self.habit = self._actions.habit(self._practice, x)
         self.support = self._actions.support(self.habit)
         self.chance = self._estimated_chance() if rows.probability is None else rows.probability
-        self.features, self._plain = self._features()
+        self.features, self.plain = self._features()
 
     def _fit_practice(self, sample: Sample) -> Boosted:
         group = self._actions.group
@@ -123,7 +124,7 @@ class Measurements:
         return np.maximum(habit[rows.point, rows.action], LEAST_CHANCE / 4)
 
     def _features(self) -> tuple[np.ndarray, np.ndarray]:
-        """The trees' outputs, the columns that they use most, and products of those; and only the columns."""
+        """The trees' outputs, the columns that they use most, and products of those; and the `plain` ones."""
         rows, train, targets = self._rows, self._train, [self._rows.tamed]
         if rows.horizon > 1:
             returns = rows.to_come(rows.tamed * rows.weight) / rows.weight
@@ -132,14 +133,18 @@ class Measurements:
         outcomes = [boosting.regress(self._sample, y[train], ones, y[train].mean()) for y in targets]
         models, z = [*outcomes, self._practice], self._sample.scaling(self._x)
         used = np.argsort(-sum(model.importance for model in models), kind="stable")
-        features: list[np.ndarray] = []
-        if len(used) > (room := max(4, len(rows) // _ROWS_PER_FEATURE)) or len(used) > _MOST_LINEAR:
-            features += [column for model in models for column in model.linear(self._x).T[:2]]
-        features += list(z.T[used[: min(room, _MOST_LINEAR)]])
+        room, linear = max(4, len(rows) // _ROWS_PER_FEATURE), []
+        if len(used) > min(room, _MOST_LINEAR):
+            linear = [column for model in models for column in model.linear(self._x).T[:2]]
+        columns = list(z.T[used[: min(room, _MOST_LINEAR)]])
         curved = itertools.combinations_with_replacement(used[:_MOST_CURVED], 2)
-        products = [z[:, i] * z[:, j] for i, j in sorted(curved, key=lambda pair: pair[0] != pair[1])]
+        pairs = sorted(curved, key=lambda pair: pair[0] != pair[1])[: max(room - len(linear + columns), 0)]
+        products = [z[:, i] * z[:, j] for i, j in pairs]
         fitted = [model(self._x)[:, 0] for model in outcomes if model.booster]
-        return _white(features + fitted + products[: max(room - len(features), 0)]), _white(features)
+        if rows.probability is None and self._practice.booster:
+            self.confounders = _white([*fitted, *self.habit.T[np.argsort(-self._actions.counts)[:3]]])
+        plain = linear + columns if rows.horizon > 1 else columns + products
+        return _white(linear + columns + fitted + products), _white(plain)
 
     def effects(self, errors: np.ndarray) -> Effects:
         rows, train = self._rows, self._train
@@ -169,11 +174,10 @@ class Measurements:
         advantages = trees.advantages(self._x, self.habit)
         return Effects(noise * advantages, self._actions.scores(advantages, self.habit), trees)
 
-    def features_for(self, policy: np.ndarray, effects: Effects) -> Iterator[np.ndarray]:
+    def features_for(self, policy: np.ndarray, effects: Effects) -> np.ndarray:
         at = np.arange(len(policy)), policy
         more = np.stack([effects.advantages[at], np.log(np.maximum(self.habit[at], LEAST_CHANCE))], 1)
-        yield np.column_stack([self.features, np.clip(_standardised(more), -4, 4)])
-        yield self._plain
+        return np.column_stack([self.features, np.clip(_standardised(more), -4, 4)])
 
     @staticmethod
     def pooled(rankings: Sequence[_Trees]) -> _Pooled:

@@ -1,6 +1,6 @@
 """What screening learns from the training episodes of one fold. `states` and `measurements` each do it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -35,6 +35,8 @@ class Model(Protocol):
         support: `float[P, A]`, about how many logged decisions took the action at such a point.
         chance: `float[N]`, the probability of each row's action: the logged one, if there is one.
         features: `float[P, F]`, dense or sparse.
+        plain: fewer such features. With one step, they are those that were fitted to nothing.
+        confounders: `float[P, C]`, the fitted outcome and practice, if estimated chances vary; or None.
         rounds: of policy iteration.
     """
 
@@ -42,13 +44,15 @@ class Model(Protocol):
     support: np.ndarray
     chance: np.ndarray
     features: Any
+    plain: Any
+    confounders: np.ndarray | None
     rounds: int
 
     def effects(self, errors: np.ndarray) -> Effects:
         """From `float[N]`, how much better than expected things went after each row's action."""
 
-    def features_for(self, policy: np.ndarray, effects: Effects) -> Iterable[Any]:
-        """Features for the gain of `policy: int[P]`: the richest first, and then any plainer ones."""
+    def features_for(self, policy: np.ndarray, effects: Effects) -> Any:
+        """Features for the gain of `policy: int[P]`."""
 
     @staticmethod
     def pooled(rankings: Sequence[Any], /) -> Ranking:

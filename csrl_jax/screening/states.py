@@ -37,6 +37,8 @@ class Table(NamedTuple):
 class States:
     """A `Model` of the rows that are `train: bool[N]`."""
 
+    confounders: np.ndarray | None = None
+
     def __init__(self, rows: Rows, train: np.ndarray, rng: np.random.Generator):
         self._rows, self._train, self.rounds = rows, train, min(3, rows.horizon)
         self._states, self._state = np.unique(rows.obs, return_inverse=True)
@@ -61,7 +63,7 @@ class States:
         ones = np.ones(len(points))
         own = sparse.csr_array((ones, (points, columns)))
         features = sparse.hstack([own, sparse.csr_array(ones[:, None])], format="csr")
-        self.features = features.toarray() if count <= _FEW else features
+        self.features = self.plain = features.toarray() if count <= _FEW else features
 
     def _by_pair(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self._pair, values, np.prod(self._shape)).reshape(self._shape)
@@ -91,8 +93,8 @@ class States:
         table = Table(self._states[self._shared], np.vstack([scores[self._shared], self._overall - 3]))
         return Effects(advantages[self._state], table(self._rows.obs), table)
 
-    def features_for(self, policy: np.ndarray, effects: Effects) -> list[Any]:
-        return [self.features]
+    def features_for(self, policy: np.ndarray, effects: Effects) -> Any:
+        return self.features
 
     @staticmethod
     def pooled(rankings: Sequence[Table]) -> Table:

@@ -108,6 +108,17 @@ def protocol() -> OneStep:
     )
 
 
+def crossed() -> OneStep:
+    """No effect. Where x0 and x1 have the same sign, outcomes are 2 higher and 80%, not 20%, are treated."""
+
+    def habit(obs: np.ndarray) -> np.ndarray:
+        return np.where(obs[:, :1] * obs[:, 1:2] > 0, [0.2, 0.8], [0.8, 0.2])
+
+    return OneStep(
+        10, _treatment(lambda _: 0, lambda obs: np.sign(obs[:, 0] * obs[:, 1])), habit, rules=TREAT
+    )
+
+
 def sloped() -> OneStep:
     """Ten columns each raise both the chance of treatment and the outcome. Treatment does nothing."""
 

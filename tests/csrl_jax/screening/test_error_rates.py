@@ -114,3 +114,19 @@ def test_the_studies_true_values_agree_with_other_code():
     assert messages.frame(20_000, rng).reward.sum() / 20_000 == pytest.approx(messages.practice, abs=0.05)
     always = sum(0.5 - 0.5 * (1 - 0.7**day) for day in range(5))
     assert messages.value(lambda obs: np.ones(len(obs), int)) == pytest.approx(always)
+
+
+def test_irrelevant_columns_do_not_bias_the_estimate():
+    """It is set against the estimate that knows the true policy and outcomes, which shares its noise."""
+    errors = []
+    for seed in range(5):
+        frame = cases.clean(22).frame(3000, np.random.default_rng(seed))
+        sign = np.sign(frame.x0)
+        agrees = frame.action == (sign > 0)
+        oracle = (
+            (sign > 0).mean()
+            + (2 * agrees * (frame.reward - frame.action * sign)).mean()
+            - frame.reward.mean()
+        )
+        errors.append(csrl.screen(csrl.read_log(frame)).summary().gain["U"] - oracle)
+    assert abs(np.mean(errors)) < 0.01
