@@ -4,7 +4,7 @@ Trees follow a slope across many columns badly, so each model also gets a linear
 and the differences of columns that move together, such as a measure and its baseline.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from csrl_jax.screening.encoding import Scaling
 
 _MOST_ROUNDS, _PATIENCE, _LEAST_ROWS = 200, 6, 40
 _MOST_PAIRS, _CORRELATED = 8, 0.7
+_MOST_BENDS, _BEND = 3, 4.0
 _SETTINGS = {
     "learning_rate": 0.2,
     "min_data_in_leaf": 20,
@@ -31,14 +32,18 @@ _SETTINGS = {
 
 
 class Sample(NamedTuple):
-    """Rows to learn from. Those that are `held_out: bool[N]` only say when to stop."""
+    """Rows to learn from. Those that are `held_out: bool[N]` only say when to stop.
+
+    If `thorough`, the trees also get a quadratic fit, where the rows call for one.
+    """
 
     x: np.ndarray
     held_out: np.ndarray
     scaling: Scaling
+    thorough: bool = False
 
     def where(self, rows: np.ndarray) -> "Sample":
-        return Sample(self.x[rows], self.held_out[rows], self.scaling)
+        return self._replace(x=self.x[rows], held_out=self.held_out[rows])
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,21 +52,29 @@ class Boosted:
 
     Attributes:
         slopes: `float[E, L]`, the linear fits and the differences.
+        bends: each `float[E, E]`, the quadratic fits.
     """
 
     offset: np.ndarray
     scaling: Scaling
     slopes: np.ndarray
+    bends: tuple[np.ndarray, ...]
     booster: Any = None
 
-    def linear(self, x: Any, xp: Any = np) -> Any:
-        return self.scaling(x, xp) @ self.slopes
+    def linear(self, x: np.ndarray) -> np.ndarray:
+        return self.scaling(x) @ self.slopes
+
+    def extended(self, x: Any, xp: Any = np) -> Any:
+        """All the columns that the trees may split on."""
+        z = self.scaling(x, xp)
+        quadratic = [(z @ bend * z).sum(-1, keepdims=True) for bend in self.bends]
+        return xp.concatenate([x, z @ self.slopes, *quadratic], -1)
 
     def __call__(self, x: Any, xp: Any = np) -> Any:
         """LightGBM evaluates NumPy's rows, and with `jax.numpy` as `xp` a copy of the trees evaluates one."""
         if self.booster is None:
             return xp.zeros((*x.shape[:-1], 1), np.float32) + self.offset
-        extended = xp.concatenate([x, self.linear(x, xp)], -1)
+        extended = self.extended(x, xp)
         if xp is not np:
             return self._forest(extended).reshape(-1, len(self.offset)).sum(0) + self.offset
         raw = self.booster.predict(extended, raw_score=True, num_threads=1)
@@ -69,11 +82,12 @@ class Boosted:
 
     @property
     def importance(self) -> np.ndarray:
-        """`float[E]`: each column's share of what the trees explain, through the linear fits too."""
+        """`float[E]`: each column's share of what the trees explain, through the other fits too."""
         if self.booster is None:
             return np.zeros(len(self.slopes))
-        direct, linear = np.split(self.booster.feature_importance("gain"), [len(self.slopes)])
-        gains = direct + self.slopes**2 @ (linear / np.maximum((self.slopes**2).sum(0), 1e-30))
+        direct, derived = np.split(self.booster.feature_importance("gain"), [len(self.slopes)])
+        parts = np.column_stack([self.slopes**2, *((bend**2).sum(1) for bend in self.bends)])
+        gains = direct + parts @ (derived / np.maximum(parts.sum(0), 1e-30))
         return gains / max(gains.sum(), 1e-30)
 
     @cached_property
@@ -136,12 +150,26 @@ def _differences(gram: np.ndarray) -> np.ndarray:
     return unit[:, first] - correlation[first, second] * unit[:, second]
 
 
-def _slopes(sample: Sample, targets: np.ndarray, weight: np.ndarray) -> np.ndarray:
+def _bend(z: np.ndarray, residual: np.ndarray) -> np.ndarray:
+    """`float32[E, E]`: the products of two columns that go with the residual beyond luck.
+
+    Two columns that act only together show in neither, so a tree would seldom try a split on one.
+    """
+    sums, variances = (z.T * residual) @ z, (z.T * residual) ** 2 @ z**2
+    return np.where(sums**2 > _BEND**2 * variances + 1e-9, sums / len(z), 0).astype(np.float32)
+
+
+def _fits(
+    sample: Sample, targets: np.ndarray, weight: np.ndarray
+) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+    """The `slopes` and `bends` of a model."""
     z, weight = sample.scaling(sample.x[~sample.held_out]).astype(float), weight[~sample.held_out]
     weighted = z.T * weight
     ridge = np.eye(z.shape[1]) * (1e-3 * weight.sum() + 1e-9)
     fits = np.linalg.solve((gram := weighted @ z) + ridge, weighted @ targets[~sample.held_out])
-    return np.hstack([fits, _differences(gram)]).astype(np.float32)
+    residuals = (targets[~sample.held_out] - z @ fits).T[: _MOST_BENDS * sample.thorough]
+    bends = (_bend(z, each * weight) for each in residuals)
+    return np.hstack([fits, _differences(gram)]).astype(np.float32), tuple(filter(np.any, bends))
 
 
 def _grow(
@@ -150,7 +178,7 @@ def _grow(
     """`plain` with trees, if they bring the held-out rows' mean loss below its `loss`."""
     import lightgbm  # it needs OpenMP, which nothing but screening does
 
-    x = np.concatenate([sample.x, plain.linear(sample.x)], 1)
+    x = plain.extended(sample.x)
     start = np.broadcast_to(plain.offset, (len(x), len(plain.offset))).squeeze()
     settings = _SETTINGS | {"num_leaves": int(np.clip(len(x) ** 0.25, 4, 16))} | settings
 
@@ -163,7 +191,7 @@ def _grow(
         settings, train, _MOST_ROUNDS, [dataset(sample.held_out, train)], callbacks=[stop]
     )
     (best,) = booster.best_score["valid_0"].values()
-    return Boosted(plain.offset, plain.scaling, plain.slopes, booster) if best < 0.9999 * loss else plain
+    return replace(plain, booster=booster) if best < 0.9999 * loss else plain
 
 
 def _is_enough(sample: Sample) -> bool:
@@ -173,8 +201,8 @@ def _is_enough(sample: Sample) -> bool:
 
 def regress(sample: Sample, y: np.ndarray, weight: np.ndarray, offset: float, **settings: Any) -> Boosted:
     """Weighted least squares, starting from the constant `offset`. There is one output."""
-    slopes = _slopes(sample, (y - offset)[:, None], weight)
-    plain, out = Boosted(np.array([offset], np.float32), sample.scaling, slopes), sample.held_out
+    fits = _fits(sample, (y - offset)[:, None], weight)
+    plain, out = Boosted(np.array([offset], np.float32), sample.scaling, *fits), sample.held_out
     if (
         not _is_enough(sample)
         or not (loss := np.average((y[out] - offset) ** 2, weights=weight[out])) > 1e-12
@@ -187,9 +215,9 @@ def classify(sample: Sample, label: np.ndarray, classes: int) -> Boosted:
     """A model for `probabilities`, from labels that count from 0."""
     counts, ones = np.bincount(label, minlength=classes) + 0.01, np.ones(len(label))
     shares, binary = counts / counts.sum(), classes == 2
-    slopes = _slopes(sample, ((label[:, None] == np.arange(classes)) - shares)[:, int(binary) :], ones)
+    fits = _fits(sample, ((label[:, None] == np.arange(classes)) - shares)[:, int(binary) :], ones)
     logits = np.log(shares[1:] / shares[0] if binary else shares)
-    plain = Boosted(logits.astype(np.float32), sample.scaling, slopes)
+    plain = Boosted(logits.astype(np.float32), sample.scaling, *fits)
     if not _is_enough(sample) or len(label) - counts.max() < _LEAST_ROWS / 4:
         return plain
     kind = {"objective": "binary"} if binary else {"objective": "multiclass", "num_class": classes}

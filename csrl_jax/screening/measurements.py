@@ -93,7 +93,7 @@ class Measurements:
         self._x = x = self._encoding(rows.obs)
         # With nothing held out there are no trees, whose splits would show a few people's measurements.
         stopping = held_out(rows, rng) & (len(np.unique(rows.episode[train])) >= _LEAST_EPISODES)
-        self._sample = Sample(x[rows.point[train]], stopping[train], Scaling.of(x))
+        self._sample = Sample(x[rows.point[train]], stopping[train], Scaling.of(x), rows.probability is None)
 
         counts = np.bincount(rows.action[train], minlength=len(rows.log.actions)).astype(float)
         common = np.argsort(-counts, kind="stable")[:MOST_ACTIONS]
@@ -119,7 +119,7 @@ class Measurements:
             means = [np.bincount(rows.logger[rows.point], y) for y in (rows.action, np.ones(len(rows)))]
             x = np.column_stack([self._x, rows.logger, (means[0] / np.maximum(means[1], 1))[rows.logger]])
             x = x.astype(np.float32)
-            sample = Sample(x[rows.point[self._train]], self._sample.held_out, Scaling.of(x))
+            sample = self._sample._replace(x=x[rows.point[self._train]], scaling=Scaling.of(x))
             habit = self._actions.habit(self._fit_practice(sample), x)
         return np.maximum(habit[rows.point, rows.action], LEAST_CHANCE / 4)
 

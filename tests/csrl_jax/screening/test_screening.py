@@ -193,6 +193,15 @@ def test_the_command(found, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_practice_that_depends_on_two_columns_together_is_found():
+    frame = cases.crossed().frame(2000, np.random.default_rng(0))
+    screened = csrl.screen(csrl.read_log(frame, probability=None))
+    corners = jnp.zeros((4, 10)).at[:, :2].set(jnp.array([[1, 1], [-1, -1], [1, -1], [-1, 1]]))
+    chances = jax.jit(jax.vmap(screened.chances))(corners)[:, 1]
+    np.testing.assert_allclose(chances, [0.8, 0.8, 0.2, 0.2], atol=0.1)
+
+
+@pytest.mark.slow
 def test_a_constant_in_the_rewards_changes_no_interval():
     frame = cases.Messages(days=5).frame(200, np.random.default_rng(0))
     plain, shifted = (

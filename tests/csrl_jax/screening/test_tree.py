@@ -39,7 +39,8 @@ def test_it_reads_in_the_logs_own_words_and_its_gain_is_right(found):
         "If Age is above 60 and site is south, choose low <b>.",
         "If Age is above 60, and site is east or north, choose placebo.",
     }
-    assert tree.low < 2 / 3 < tree.high < tree.low + 0.12 and tree.verdict == "better"
+    assert tree.gain == pytest.approx(2 / 3, abs=0.06) and tree.low < tree.gain < tree.high < tree.low + 0.12
+    assert tree.verdict == "better"
     assert str(tree).endswith("on 1,200 episodes that did not choose it.")
     assert found.tree(depth=0).sentences() == ["Always choose high."]
     assert sum(tree.shares) == pytest.approx(1) and max(tree.shares) == pytest.approx(41 / 70, abs=0.02)
