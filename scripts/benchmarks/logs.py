@@ -1,24 +1,30 @@
-"""Reading a CSV log and screening three restrictions on it, at two sizes ten times apart."""
+"""Reading a CSV log and screening three restrictions and a tree on it, at two sizes ten times apart."""
 
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from scripts.benchmarks import apart
 from scripts.benchmarks.figures import Figures
 
 ROWS = 100_000, 1_000_000
-_STEPS = {"states": 9.24, "measurements": 4}
-"""The mean length of an episode of ICU-Sepsis, and of the dosing problem."""
+_STEPS = {"states": 9.24, "measurements": 4, "trial": 1}
+"""The mean length of an episode of ICU-Sepsis, of the dosing problem, and of a trial with 22 columns."""
 
 
 def write(kind: str, rows: int, path: str) -> dict[str, int]:
     """A log of about that many rows, shuffled."""
     import numpy as np
 
-    from scripts.screening_studies import problems
+    from scripts.screening_studies import cases, problems
 
-    problem: problems.Problem = problems.icu_sepsis() if kind == "states" else problems.Dosing()
+    makers: Any = {
+        "states": problems.icu_sepsis,
+        "measurements": problems.Dosing,
+        "trial": lambda: cases.clean(22),
+    }
+    problem: problems.Problem = makers[kind]()
     frame = problem.frame(round(rows / _STEPS[kind]), np.random.default_rng(0))
     frame.sample(frac=1, random_state=0).round(5).to_csv(path, index=False)
     return {"actions": problem.actions}
@@ -36,7 +42,7 @@ def read_and_screen(path: str, actions: int) -> dict[str, float]:
     started = time.process_time()
     log = csrl.read_log(path, actions)
     read = time.process_time()
-    csrl.screen(log, rules)
+    csrl.screen(log, rules, progress=False).tree()
     return {
         "rows": len(log),
         "read_cpu_seconds": read - started,
