@@ -17,6 +17,8 @@ _LEAST_ROWS, _LEAST_SHARE = 20, 0.02
 """Of a leaf."""
 _SHORT = 20_000
 """Up to this many rows, twice as many columns are searched."""
+_MOST_GROUPS = 48
+"""Of one column's words. The search's memory grows with the square of a column's splits."""
 _LUCK = 0.02
 _LATER_SPLIT = 2.0
 """Standard errors of gain that a split needs, once one has shown that people call for different actions."""
@@ -73,13 +75,21 @@ def _groups(scores: np.ndarray, word: np.ndarray, common: np.ndarray) -> set[fro
     Among many words some group always looks good, so there are none unless the words differ beyond luck.
     """
     groups: set[frozenset[int]] = set()
-    for score in (scores - scores.mean(1, keepdims=True)).T if len(common) > 1 else ():
+    if len(common) < 2:
+        return groups
+    for score in (scores - scores.mean(1, keepdims=True)).T:
         centred, counts = score - score.mean(), np.bincount(word)[common]
         sums, squares = (np.bincount(word, x)[common] for x in (centred, centred**2))
         if stats.chi2.sf((sums**2 / (squares + 1e-12)).sum(), len(common) - 1) < _LUCK / scores.shape[1]:
             order = common[np.argsort(-sums / counts)]
             groups |= {frozenset(order[:size]) for size in range(1, len(common) + 1)}
-    return groups
+    totals = np.stack([np.bincount(word, score) for score in scores.T], 1)
+
+    def worth(group: frozenset[int]) -> float:
+        inside = totals[sorted(group)].sum(0)
+        return inside.max() + (totals.sum(0) - inside).max()
+
+    return set(sorted(groups, key=worth, reverse=True)[:_MOST_GROUPS])
 
 
 class _Column(NamedTuple):

@@ -1,6 +1,7 @@
 import importlib.resources
 import itertools
 import re
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -181,3 +182,14 @@ def test_many_words_are_grouped_only_where_they_matter():
         scores = rng.normal(size=(3000, 2)) + np.outer(helped - 0.5, [0, 0.3 + 0.5 * column])
         tree = search.best_tree(obs, scores, columns, 1, states=False)
         assert tree.split.column == column and np.mean(search.decide(tree, obs) == helped) > 0.85
+
+
+def test_many_states_and_actions_take_little_memory():
+    rng = np.random.default_rng(0)
+    states = rng.integers(128, size=5000)
+    scores = rng.normal(size=(128, 25))[states]
+    tracemalloc.start()
+    search.best_tree(states[:, None], scores, Columns(["state"]), 2, states=True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 200e6
