@@ -192,7 +192,7 @@ def prerequisites(graph: Any, done: Callable[[Any], Array]) -> Rule:
         return np.asarray(_in_order("The prerequisite graph", pd.Series(range(len(axis)), axis)))
 
     def packed(needs: np.ndarray) -> np.ndarray:
-        padded = np.pad(needs, [(0, 0), (0, -len(needs) % 32)])
+        padded = np.ascontiguousarray(np.pad(needs, [(0, 0), (0, -len(needs) % 32)]))
         return np.packbits(padded, axis=1, bitorder="little").view("<u4")
 
     as_given = packed(given)  # one array, so that a program holds it once

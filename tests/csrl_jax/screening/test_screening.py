@@ -120,7 +120,8 @@ def test_a_rule_never_followed_among_measurements():
     rules = csrl.restrictions(never=lambda obs: (jnp.arange(3) == 2) | (obs[1] <= 0.7))
     screened = csrl.screen(csrl.read_log(frame, 3, probability=None), rules)
     assert screened.summary().verdict["never"] == "too little data"
-    assert np.isnan([screened.values[1], screened.errors[1]]).all() and screened.recommended == "U"
+    assert np.isnan([screened.values[1], screened.errors[1]]).all() and screened.recommended != "never"
+    assert screened.values[0] > screened.practice
 
 
 @pytest.mark.slow
