@@ -246,19 +246,21 @@ class Fold:
         agreement, errors = self._agreement(policy), self._errors + self._wild
         matched = agreement * rows.weight
 
-        def weighed(linear: Linear) -> tuple[np.ndarray, np.ndarray]:
-            """The training moments, and the weights. Test episodes alone would miss many situations."""
-            trained = linear.moments(matched * self.train)
+        def weighed(linear: Linear, trained: np.ndarray) -> np.ndarray:
+            """The weights, given the training moments. Test episodes alone would miss many situations."""
             whole = trained + linear.moments(matched * test)
-            return trained, matched * linear.at(solve(whole.T, linear.total(1.0 * start)))
+            return matched * linear.at(solve(whole.T, linear.total(1.0 * start)))
 
-        linear = self._over(self.model.features_for(policy, self.effects))
-        trained, weights = weighed(linear)
-        if linear is not self._plain and rows.horizon == 1:
+        linear, plain = self._over(self.model.features_for(policy, self.effects)), self._plain
+        trained = linear.moments(matched * self.train)
+        if linear is not plain and rows.horizon == 1:
             # A fitted feature knows which training rows took the better action, and would bias the weights.
-            weights = self._calibrated(weighed(self._plain)[1])
-        elif linear is not self._plain and cancelling(weights) > _MOST_CANCELLING:
-            trained, weights = weighed(linear := self._plain)
+            weights = self._calibrated(weighed(plain, plain.moments(matched * self.train)))
+        else:
+            weights = weighed(linear, trained)
+            if linear is not plain and cancelling(weights) > _MOST_CANCELLING:
+                linear, trained = plain, plain.moments(matched * self.train)
+                weights = weighed(linear, trained)
 
         def visits(advantages: np.ndarray) -> np.ndarray:
             """What chance in the episodes' starts and moves does to the sum of some advantages."""

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from csrl_jax.logs.log import Log
-from csrl_jax.screening.states import LEAST_EPISODES, Table
+from csrl_jax.screening.states import Table, are_shared
 
 
 def imitation(log: Log, ranking: Any) -> Any:
@@ -15,7 +15,6 @@ def imitation(log: Log, ranking: Any) -> Any:
     states, place = np.unique(log.obs, return_inverse=True)
     counts = np.zeros((len(states), len(log.actions)), np.float32)
     np.add.at(counts, (place, log.action), 1)
-    # A state that few people were in gets no entry, which would show what was done to them.
-    shared = np.bincount(np.unique([place, log.episode], axis=1)[0]) >= LEAST_EPISODES
+    shared = are_shared(place, log.episode, len(states))
     counts = np.vstack([counts[shared], counts.sum(0)])
     return Table(states[shared], counts / counts.sum(1, keepdims=True))

@@ -15,7 +15,7 @@ from csrl_jax.screening.rows import Rows
 
 MOST_VALUES = 1000
 """States with a value of their own. The rarer ones share one."""
-_FEW, LEAST_EPISODES = 32, 3
+_FEW, _LEAST_EPISODES = 32, 3
 _PESSIMISM = 0.5
 """Posterior standard deviations that are taken off each advantage."""
 _LOYALTY = 0.1
@@ -32,6 +32,12 @@ class Table(NamedTuple):
         states = xp.append(self.states, np.iinfo(np.int32).max)
         place = xp.searchsorted(states, obs, **({} if xp is np else {"method": "scan_unrolled"}))
         return xp.asarray(self.scores)[xp.where(states[place] == obs, place, len(self.states))]
+
+
+def are_shared(state: np.ndarray, episode: np.ndarray, count: int) -> np.ndarray:
+    """`bool[count]`: the states that a table may list. A rarer one would show what was done to a person."""
+    visitors = np.unique(state.astype(np.int64) << 32 | episode) >> 32
+    return np.bincount(visitors, minlength=count) >= _LEAST_EPISODES
 
 
 class States:
@@ -56,8 +62,7 @@ class States:
         counted = np.bincount(taken)[taken] / np.bincount(cell)[cell]
         self.chance = counted if rows.probability is None else rows.probability
 
-        visitors = np.unique(state[train].astype(np.int64) << 32 | rows.episode[train]) >> 32
-        self._shared = np.bincount(visitors, minlength=count) >= LEAST_EPISODES
+        self._shared = are_shared(state[train], rows.episode[train], count)
         rank = np.argsort(np.argsort(-np.bincount(state, minlength=count), kind="stable"))
         columns, points = np.minimum(rank, MOST_VALUES - 3)[self._state], np.arange(len(rows.obs))
         ones = np.ones(len(points))
@@ -89,7 +94,6 @@ class States:
             advantages = evidence / (counts + noise / prior)
             cautious += advantages / np.sqrt(prior) + _PESSIMISM * (1 - (1 + counts * prior / noise) ** -0.5)
         scores = supported_first(cautious, self._habit, self._counts)
-        # A state that few people were in gets no entry, which would show what was done to them.
         table = Table(self._states[self._shared], np.vstack([scores[self._shared], self._overall - 3]))
         return Effects(advantages[self._state], table(self._rows.obs), table)
 
