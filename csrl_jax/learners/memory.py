@@ -4,8 +4,11 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+
+from csrl_jax.base.control import like
 
 
 class Shapes(NamedTuple):
@@ -16,12 +19,14 @@ class Shapes(NamedTuple):
         num_actions: A.
         num_learners: K.
         allowed: `obs -> bool[K, A]` for a raw observation, for stores that enumerate states.
+        interleaved: several episodes are open at once, so their transitions arrive mixed.
     """
 
     obs: Any
     num_actions: int
     num_learners: int
     allowed: Callable[[Any], Array]
+    interleaved: bool = False
 
 
 class Transition(NamedTuple):
@@ -34,6 +39,8 @@ class Transition(NamedTuple):
         last: the episode ended, by termination or truncation.
         shared: `bool[K]`, the learners whose restrictions allow `action`.
         next_allowed: `bool[K, A]`.
+        gap: how many kept transitions ago its episode's previous one was added, where 1 is the one just
+            before. It means nothing at step 0.
     """
 
     step: Array
@@ -45,6 +52,7 @@ class Transition(NamedTuple):
     last: Array
     shared: Array
     next_allowed: Array
+    gap: Array | int = 1
 
 
 class Memory(Protocol):
@@ -60,6 +68,17 @@ class Memory(Protocol):
     @abstractmethod
     def add(self, store: Any, transition: Transition, keep: Array) -> Any:
         """Add a transition. If `keep` is false, nothing that can be read may change."""
+
+    def add_all(self, store: Any, transitions: Transition, keep: Array) -> Any:
+        """`add` each of N transitions in order, with `keep: bool[N]`. No two are of the same episode."""
+
+        def add(store: Any, given: tuple[Transition, Array]) -> tuple[Any, None]:
+            return like(self.add(store, *given), store), None
+
+        given = transitions._replace(gap=jnp.broadcast_to(transitions.gap, keep.shape)), keep
+        if len(keep) == 1:
+            return add(store, jax.tree.map(lambda x: x[0], given))[0]
+        return lax.scan(add, store, given)[0]
 
     @abstractmethod
     def ready(self, store: Any) -> Array:

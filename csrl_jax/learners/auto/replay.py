@@ -12,9 +12,9 @@ from jax import Array
 
 from csrl_jax.base.control import put, select
 from csrl_jax.base.masks import pack, unpack
+from csrl_jax.base.rows import RowFormat
 from csrl_jax.learners.auto.scales import Moments, Standardiser
 from csrl_jax.learners.deep import common
-from csrl_jax.learners.deep.rows import RowFormat
 from csrl_jax.learners.memory import Memory, Shapes, Transition
 
 LOG_SHARE = 0.25

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from csrl_jax.base.control import put, take
 from csrl_jax.base.masks import pack, unpack
-from csrl_jax.learners.deep.rows import RowFormat
+from csrl_jax.base.rows import RowFormat
 from csrl_jax.learners.memory import Memory, Shapes, Transition
 
 

@@ -85,6 +85,7 @@ def test_the_replay_gives_n_step_returns_to_the_heads_that_allow_every_action(lo
         last,
         shared,
         np.ones((total, K, A), bool),
+        np.ones(total, np.int32),
     )
     replay = SharedReplay(Shapes(spec, A, K, None), capacity, (20, 40), 5, 0.5, 3, logged)
 

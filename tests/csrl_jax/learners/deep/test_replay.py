@@ -31,6 +31,7 @@ def history(seed, length):
         last=last,
         shared=allowed[serial, :, action],
         next_allowed=allowed[1:],
+        gap=np.ones(length, np.int32),
     )
 
 

@@ -1,4 +1,4 @@
-"""A transition as one row of 32-bit words, so that adding it is one write and a batch is one gather."""
+"""A record as one row of 32-bit words, so that adding it is one write and a batch is one gather."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
