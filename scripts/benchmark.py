@@ -12,11 +12,11 @@ import typer
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from csrl_jax.base import files
-from csrl_jax.base.commands import run_script
 from csrl_jax.base.errors import InputError
-from csrl_jax.figures import flags
+from scripts import flags
 from scripts.benchmarks.figures import Figures
 from scripts.benchmarks.workloads import WORKLOADS
+from scripts.flags import run_script
 
 
 def _as_json(name: str, figures: Figures) -> dict[str, dict[str, Any]]:

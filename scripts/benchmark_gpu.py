@@ -17,12 +17,12 @@ if __name__ == "__main__":  # The imports below start JAX, which would reserve m
     jax.config.update("jax_platforms", "cpu")
 
 from csrl_jax.base import files
-from csrl_jax.base.commands import run_script
 from csrl_jax.base.errors import InputError
-from csrl_jax.figures import flags
 from csrl_jax.tasks.task import Preset
+from scripts import flags
 from scripts.benchmarks import apart, work
 from scripts.benchmarks.figures import Figures
+from scripts.flags import run_script
 
 UNFINISHED = 3
 """The exit status that asks for another run."""

@@ -19,10 +19,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import csrl_jax as csrl
 from csrl_jax import exact
-from csrl_jax.base.commands import run_script
-from csrl_jax.figures import flags
 from csrl_jax.results import statistics
 from envs_jax import tabular
+from scripts import flags
+from scripts.flags import run_script
 from scripts.screening_studies import problems
 
 

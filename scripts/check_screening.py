@@ -11,8 +11,8 @@ import typer
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from csrl_jax.base import files
-from csrl_jax.base.commands import run_script
 from csrl_jax.base.errors import check_choice
+from scripts.flags import run_script
 from scripts.screening_studies.studies import STUDIES, intervals, safety, trial
 
 LEAST_COVERED, MOST_FALSE, LEAST_ANSWERED, LEAST_SAFE = 0.9, 0.07, 0.9, 0.95

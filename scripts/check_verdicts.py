@@ -10,8 +10,8 @@ import typer
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from csrl_jax.base.commands import run_script
 from csrl_jax.base.errors import check_choice
+from scripts.flags import run_script
 from scripts.verdict_studies.cases import CASES, HARMFUL, NO_EFFECT
 from scripts.verdict_studies.simulation import SELECTORS
 from scripts.verdict_studies.studies import measure

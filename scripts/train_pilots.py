@@ -1,5 +1,6 @@
 """Train the six lander pilots: snapshots of small Double DQNs, stopped at rising levels of skill."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,13 +10,15 @@ import numpy as np
 import typer
 from scipy.optimize import linear_sum_assignment
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 import csrl_jax as csrl
 import envs_jax
-from csrl_jax.base.commands import run_script
 from csrl_jax.loop.methods import make_settings
 from csrl_jax.loop.problem import Problem
 from csrl_jax.runner.program import Program
 from envs_jax import _weights
+from scripts.flags import run_script
 
 SKILLS = np.array([-110, -50, 10, 70, 130, 190])
 """Each pilot is the snapshot whose mean greedy return is closest to one of these."""

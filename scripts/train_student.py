@@ -1,13 +1,16 @@
 """Train the education task's student on the ASSISTments data."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 from envs_jax import _weights
-from envs_jax.education.assistments import read_histories
-from envs_jax.education.training import auc, train
+from scripts.student.assistments import read_histories
+from scripts.student.training import auc, train
 
 
 def main(

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,12 +12,15 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 from csrl_jax import Method
 from csrl_jax.base import files
-from csrl_jax.base.commands import run_script
-from csrl_jax.figures import flags
-from csrl_jax.tasks import education, hiv, lander, search, suite
+from csrl_jax.tasks import education, hiv, lander
+from csrl_jax.tasks.methods import Point, configured
 from csrl_jax.tasks.task import Preset, Task
+from scripts import flags
+from scripts.reproduction import search, suite
 
 FIRST_SEED = 1000
 MODULES: dict[str, Any] = {"education": education, "hiv": hiv, "lander": lander}
@@ -28,13 +32,11 @@ ORACLE_TASKS = {name: module.task for name, module in MODULES.items()} | {
 class Scores:
     """Each candidate's mean return on every tuning seed, over the suite's episodes, kept in `path`."""
 
-    def __init__(self, task: Task, searched: Callable[[str, search.Point], Any], seeds: range, path: Path):
+    def __init__(self, task: Task, searched: Callable[[str, Point], Any], seeds: range, path: Path):
         self._task, self._searched, self._seeds, self._path = task, searched, seeds, path
         self._known = json.loads(path.read_text()) if path.exists() else {}
 
-    def __call__(
-        self, only: tuple[str, ...] | None, kind: str, points: Sequence[search.Point]
-    ) -> list[np.ndarray]:
+    def __call__(self, only: tuple[str, ...] | None, kind: str, points: Sequence[Point]) -> list[np.ndarray]:
         labels = [json.dumps([only, kind, point, len(self._seeds)], sort_keys=True) for point in points]
         methods = {
             label: Method(only, learner=self._searched(kind, point))
@@ -71,9 +73,7 @@ def _tune(name: str, seeds: range, directory: Path) -> None:
 def _tune_baseline(name: str, seeds: range, directory: Path) -> None:
     """A task of the suite alone, which has no CSRL to tune."""
     task, learner = suite.sweeps(name, Preset.QUICK)[suite.BASELINE], suite.SEARCHED[name][0]
-    scores = Scores(
-        task, lambda _, point: search.configured(learner, point), seeds, directory / f"{name}.json"
-    )
+    scores = Scores(task, lambda _, point: configured(learner, point), seeds, directory / f"{name}.json")
     best = search.climb(suite.SEARCH_START, partial(scores, None, "DoubleDQN"), 4.0)
     print(f"{name}: {best} scores {scores(None, 'DoubleDQN', [best])[0].mean():.4g}", flush=True)
 
@@ -102,4 +102,4 @@ def main(
 
 
 if __name__ == "__main__":
-    run_script(main)
+    flags.run_script(main)

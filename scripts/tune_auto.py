@@ -1,6 +1,7 @@
 """Score settings of the method auto on the four tasks that may tune it, with seeds that no figure uses."""
 
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,12 +10,13 @@ import numpy as np
 import pandas as pd
 import typer
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 from csrl_jax.base import files
-from csrl_jax.base.commands import run_script
-from csrl_jax.figures import flags
 from csrl_jax.loop.methods import defaults, override
-from csrl_jax.tasks import search, suite
 from csrl_jax.tasks.task import Preset
+from scripts import flags
+from scripts.reproduction import search, suite
 
 FIRST_SEED = 1000
 TASKS = ("education", "hiv", "lander", "cartpole")
@@ -60,4 +62,4 @@ def main(
 
 
 if __name__ == "__main__":
-    run_script(main)
+    flags.run_script(main)

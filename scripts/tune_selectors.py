@@ -1,17 +1,20 @@
 """Choose one setting per selector for all tasks, on seeds that no figure uses."""
 
+import sys
+from pathlib import Path
 from typing import Annotated
 
 import pandas as pd
 import typer
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 import csrl_jax as csrl
-from csrl_jax.base.commands import run_script
-from csrl_jax.figures import flags
-from csrl_jax.figures.selectors import compare, table
 from csrl_jax.selection.protocol import Selector
-from csrl_jax.tasks import selectors
 from csrl_jax.tasks.task import Preset
+from scripts import flags
+from scripts.compare_selectors import compare, table
+from scripts.reproduction import selectors
 
 FIRST_SEED = 1000
 CANDIDATES: list[Selector] = [
@@ -45,4 +48,4 @@ def main(
 
 
 if __name__ == "__main__":
-    run_script(main)
+    flags.run_script(main)

@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
-from csrl_jax.base.commands import as_command
 from csrl_jax.base.errors import InputError
 from csrl_jax.cli import catalog, document
+from csrl_jax.cli.commands import as_command
 from csrl_jax.cli.experiment import sweep_arguments
 from csrl_jax.cli.preview import preview
 from csrl_jax.cli.screen import screen
@@ -130,16 +130,7 @@ def _runs(directory: Path) -> Iterator[str]:
         yield f"{path}: {config['name']}; {len(config['seeds'])} seeds of {methods}{grid}"
 
 
-def reproduce() -> typer.Typer:
-    """A command for each of the papers' figures."""
-    commands = typer.Typer(help="Reproduce a paper's figure.", no_args_is_help=True, rich_markup_mode=None)
-    for name, figure in catalog.figures().items():
-        commands.command(name)(as_command(figure))
-    return commands
-
-
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
-    app.add_typer(reproduce(), name="reproduce")
     app(prog_name="csrl")

@@ -4,14 +4,12 @@ import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import gymnax
 
 import csrl_jax
 import envs_jax
-from csrl_jax import figures as figure_modules
 from csrl_jax import tasks as task_modules
 from csrl_jax.learners.protocol import Learner
 from csrl_jax.selection.protocol import Selector
@@ -39,20 +37,8 @@ def parts(part: str) -> dict[str, type]:
     return {name: kind for name, kind in exported.items() if is_part(part, kind)}
 
 
-def _functions(package: ModuleType, name: str) -> dict[str, Any]:
-    """By module, the function `name` of each module of `package` that has one."""
-    found = {
-        module.name: vars(importlib.import_module(f"{package.__name__}.{module.name}")).get(name)
-        for module in pkgutil.iter_modules(package.__path__)
-    }
-    return {module: function for module, function in found.items() if inspect.isfunction(function)}
-
-
 def tasks() -> dict[str, Callable[[Preset], Task]]:
-    """The function `task` of each module of `csrl_jax.tasks`."""
-    return _functions(task_modules, "task")
-
-
-def figures() -> dict[str, Callable[..., Any]]:
-    """The function `main` of each module of `csrl_jax.figures`, with `figure2` shortened to `fig2`."""
-    return {name.replace("figure", "fig"): main for name, main in _functions(figure_modules, "main").items()}
+    """The function `task` of each module of `csrl_jax.tasks` that has one."""
+    names = (module.name for module in pkgutil.iter_modules(task_modules.__path__))
+    modules = {name: importlib.import_module(f"{task_modules.__name__}.{name}") for name in names}
+    return {name: module.task for name, module in modules.items() if hasattr(module, "task")}

@@ -10,7 +10,7 @@ from csrl_jax.learners.deep.dqn import DoubleDQN
 from csrl_jax.loop.methods import Method
 from csrl_jax.rules.rule import prerequisites
 from csrl_jax.rules.sets import Restrictions, restrictions
-from csrl_jax.tasks import methods, search
+from csrl_jax.tasks import methods
 from csrl_jax.tasks.task import Preset, Task
 from envs_jax import education
 
@@ -61,10 +61,10 @@ _FOUND: dict[str, dict[str, float]] = {
 """Where each method's search ended, as changes to its start."""
 
 
-def searched(kind: str, point: search.Point) -> DoubleDQN:
+def searched(kind: str, point: methods.Point) -> DoubleDQN:
     """The learner at a point of `scripts/tune.py`'s search."""
     highest = min(50.0, 1 / max(1 - point["gamma"], 1e-9))
-    return search.configured(_QUICK, point).replace(value_range=(0.0, highest))
+    return methods.configured(_QUICK, point).replace(value_range=(0.0, highest))
 
 
 _TUNED: dict[str, Learner] = {

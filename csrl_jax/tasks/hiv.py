@@ -10,7 +10,7 @@ from csrl_jax.learners import Learner
 from csrl_jax.learners.deep.dqn import DoubleDQN
 from csrl_jax.rules.rule import top_actions
 from csrl_jax.rules.sets import Restrictions, restrictions
-from csrl_jax.tasks import methods, search
+from csrl_jax.tasks import methods
 from csrl_jax.tasks.task import Preset, Task
 from envs_jax import hiv
 
@@ -52,9 +52,9 @@ _FOUND: dict[str, dict[str, float]] = {
 """Where each method's search ended, as changes to its start."""
 
 
-def searched(kind: str, point: search.Point) -> DoubleDQN:
+def searched(kind: str, point: methods.Point) -> DoubleDQN:
     """The learner at a point of `scripts/tune.py`'s search."""
-    return search.configured(_QUICK, point)
+    return methods.configured(_QUICK, point)
 
 
 def _values(row: int, obs: Any) -> Any:

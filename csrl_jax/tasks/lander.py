@@ -9,7 +9,7 @@ from csrl_jax.learners.deep.dqn import DoubleDQN
 from csrl_jax.learners.deep.rainbow import Rainbow
 from csrl_jax.rules.rule import top_actions
 from csrl_jax.rules.sets import Restrictions, restrictions
-from csrl_jax.tasks import methods, search
+from csrl_jax.tasks import methods
 from csrl_jax.tasks.task import Preset, Task
 from envs_jax.lander.pilots import NUM_PILOTS, pilot_values
 
@@ -63,9 +63,9 @@ _FOUND: dict[str, dict[str, float]] = {
 """Where each method's search ended, as changes to its start."""
 
 
-def searched(kind: str, point: search.Point) -> Rainbow | DoubleDQN:
+def searched(kind: str, point: methods.Point) -> Rainbow | DoubleDQN:
     """The learner at a point of `scripts/tune.py`'s search, which also tries Double DQN."""
-    return search.configured(_QUICK if kind == "Rainbow" else _DQN, point)
+    return methods.configured(_QUICK, point) if kind == "Rainbow" else methods.configured(_DQN, point)
 
 
 _TUNED: dict[str, Learner] = {

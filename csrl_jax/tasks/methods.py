@@ -1,9 +1,12 @@
 """The methods that Mu et al. (2022) compare, as configurations of the one loop."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
+from csrl_jax.learners.deep.dqn import DoubleDQN
+from csrl_jax.learners.deep.rainbow import Rainbow
 from csrl_jax.learners.protocol import Learner
 from csrl_jax.loop.methods import BUILT_IN, Method
 from csrl_jax.rules.sets import UNRESTRICTED
@@ -13,6 +16,10 @@ TUNED_CSRL, TUNED_BASELINE = "csrl-tuned", "unconstrained-tuned"
 PAPERS = {name: BUILT_IN[name] for name in ("csrl", "ssbas", "unconstrained")}
 BONUSES = (1, 0.05, 3)
 THRESHOLDS = (0.00125, 0.05, 0.25)
+
+Point = Mapping[str, float]
+"""The settings that `scripts/tune.py` searches."""
+Deep = TypeVar("Deep", DoubleDQN, Rainbow)
 
 
 def compared(
@@ -41,6 +48,15 @@ def bonus_sweep() -> dict[str, Method]:
     }
 
 
-def with_fast_epsilon(learner: Any) -> dict[str, Learner]:
+def with_fast_epsilon(learner: DoubleDQN) -> dict[str, Learner]:
     """The tuned baseline at sizes where no search was run: `U` gets the rules' fast decay of epsilon."""
     return {TUNED_BASELINE: learner.replace(unrestricted_epsilon_decay=learner.epsilon_decay)}
+
+
+def configured(learner: Deep, point: Point) -> Deep:
+    """`learner` at a point. Its bursts keep their length unless they would have to come within a step."""
+    rate, settings = point["updates_per_step"], {k: v for k, v in point.items() if k != "updates_per_step"}
+    updates = max(learner.updates, math.ceil(rate))
+    return learner.replace(
+        **settings, unrestricted_epsilon_decay=None, updates=updates, train_every=round(updates / rate)
+    )

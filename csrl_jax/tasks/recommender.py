@@ -18,8 +18,6 @@ from csrl_jax.tasks.task import Preset, Task
 from envs_jax import recommender
 from envs_jax.recommender import EMPTY, FEATURES, GENRES, HISTORIES, SUCCESSORS, VARIABILITY
 
-__all__ = ["OPTIMAL", "ORACLE", "learner", "optimal_values", "rules", "task"]
-
 OPTIMAL = ("U", "g2", "g3", "g4", "e4")
 """The restrictions that tie for the highest value, to one part in 100,000."""
 ORACLE = "e4"

@@ -8,8 +8,8 @@ from envs_jax.education.env import (
     EducationState,
     make,
     mastered,
+    prerequisite_graphs,
 )
-from envs_jax.education.graphs import prerequisite_graphs
 
 __all__ = [
     "NUM_SKILLS",

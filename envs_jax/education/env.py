@@ -8,7 +8,7 @@ import numpy as np
 from flax import struct
 from gymnax.environments import environment, spaces
 
-from envs_jax import xla
+from envs_jax import _weights, xla
 from envs_jax.education.student import Memory, Student, blank_memory, chance, load_student, observe_answer
 
 __all__ = ["NUM_SKILLS", "SKILL_IDS", "Education", "EducationParams", "EducationState", "make", "mastered"]
@@ -150,3 +150,11 @@ def make() -> tuple[Education, EducationParams]:
     """Return the environment with the shipped student, and its parameters."""
     env = Education(load_student())
     return env, env.default_params
+
+
+def prerequisite_graphs() -> dict[str, np.ndarray]:
+    """Return the shipped graphs c8, c30, c50, c55, ..., c100, each contained in the next.
+
+    `graph[j, i]` of `bool[51, 51]` is true when action i is a prerequisite of action j, directly or not.
+    """
+    return _weights.load("graphs")

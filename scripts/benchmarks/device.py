@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 
-from csrl_jax.figures import figure2, flags
-from csrl_jax.figures.panels import Part, Reproduction
 from csrl_jax.results.collect import software
 from csrl_jax.results.result import load
 from csrl_jax.runner.monitor import Update
 from csrl_jax.tasks.task import Preset
+from scripts import flags
+from scripts import reproduce_fig2 as figure2
+from scripts.reproduction.panels import Part, Reproduction
 
 
 class _TimeIsUp(Exception):

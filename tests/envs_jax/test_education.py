@@ -14,8 +14,8 @@ from scipy.special import expit
 import envs_jax
 from envs_jax import _weights
 from envs_jax.education import NUM_SKILLS, SKILL_IDS, Education, mastered, prerequisite_graphs
-from envs_jax.education.graphs import derive_graphs, influences
 from envs_jax.education.student import load_student
+from scripts.derive_graphs import derive_graphs, influences
 
 KEY = jax.random.key(0)
 WEIGHTS = {name: array.astype(np.float64) for name, array in _weights.load("student").items()}

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from csrl_jax.base import commands
 from scripts import benchmark, benchmark_gpu
 from scripts.benchmarks import apart, matched, work
+from scripts.flags import run_script
 
 
 def run(script, *arguments):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
         patch.setattr(sys, "argv", ["benchmark.py", *map(str, arguments)])
         patch.setenv("JAX_PLATFORMS", "cpu")  # so that the script's own setting is undone
-        commands.run_script(script.main)
+        run_script(script.main)
     return stop.value.code
 
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from csrl_jax.figures.figure2 import TASKS
 from scripts import benchmark
 from scripts.benchmarks.h100 import estimate, hlo, runs
 from scripts.benchmarks.h100.hlo import Counts, Module
 from scripts.benchmarks.h100.lengths import Counter
 from scripts.benchmarks.h100.runs import Run
+from scripts.reproduce_fig2 import TASKS
 
 PROGRAM = """
 FileNames

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import typer
 
-from csrl_jax.figures.figure2 import TASKS
 from csrl_jax.results.result import load
+from scripts.reproduce_fig2 import TASKS
 
 _FILE = Path(__file__).with_name("quick_runs.json")
 

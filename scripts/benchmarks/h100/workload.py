@@ -4,12 +4,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from csrl_jax.figures.figure2 import TASKS
 from scripts.benchmarks import apart
 from scripts.benchmarks.apart import Job
 from scripts.benchmarks.figures import Figures
 from scripts.benchmarks.h100 import estimate, plugin
 from scripts.benchmarks.peers import environments
+from scripts.reproduce_fig2 import TASKS
 
 _SECONDS = 3600
 """Far above any compilation that ends at all, even on a busy machine."""

@@ -13,8 +13,9 @@ import envs_jax
 from csrl_jax.base import contexts, xla
 from csrl_jax.runner.program import Program
 from csrl_jax.runner.sweep import check_request
-from csrl_jax.tasks import lsvi, recommender
+from csrl_jax.tasks import recommender
 from envs_jax import xla as shared
+from scripts.reproduction.linear_mdp import restricted_task
 from tests.toys import QUIET
 
 MARK = "xla_cpu_small_call"
@@ -111,7 +112,7 @@ def test_our_own_tasks_are_still_compiled_as_one_kernel(monkeypatch):
     fits, answers = shared._fits_one_kernel, []
     monkeypatch.setattr(shared, "_fits_one_kernel", lambda jaxpr: answers.append(fits(jaxpr)) or answers[-1])
     jax.clear_caches()  # what an earlier test traced would not be traced again
-    for task in (recommender.task("smoke"), lsvi.restricted_task("smoke")):
+    for task in (recommender.task("smoke"), restricted_task("smoke")):
         request = check_request(**task.arguments)
         function, specs = Program(request.problem, request.rules, request.runs()[0].settings, None).chunk()
         jax.eval_shape(function, *specs)

@@ -8,9 +8,9 @@ from flax import struct
 from typer.testing import CliRunner
 
 import csrl_jax
-from csrl_jax import figures, tasks
+from csrl_jax import tasks
 from csrl_jax.cli import document
-from csrl_jax.cli.app import app, reproduce
+from csrl_jax.cli.app import app
 from csrl_jax.cli.experiment import sweep_arguments
 from csrl_jax.runner.sweep import check_request
 
@@ -166,19 +166,6 @@ def test_python_m_lists_the_catalog():
         [sys.executable, "-m", "csrl_jax", "list"], capture_output=True, text=True, check=True
     )
     assert {"CartPole-v1", "HIV-v0", "DoubleDQN", "Rainbow", "UCB", "ssbas"} <= set(done.stdout.split())
-
-
-def test_reproduce_finds_figures_and_passes_their_flags(monkeypatch, tmp_path):
-    for name in ("figure8", "figure9"):
-        (tmp_path / f"{name}.py").write_text(
-            "from csrl_jax.figures.flags import OnlyFlag, parts\n"
-            "def main(only: OnlyFlag = None):\n"
-            "    print(__name__, *parts(only, ['left', 'right']))\n"
-        )
-    monkeypatch.setattr(figures, "__path__", [str(tmp_path), *figures.__path__])
-    commands, runner = reproduce(), CliRunner()
-    assert runner.invoke(commands, "fig9 --only left").stdout == "csrl_jax.figures.figure9 left\n"
-    assert "Did you mean 'left'" in runner.invoke(commands, "fig8 --only lft").stderr
 
 
 def test_overrides(check):

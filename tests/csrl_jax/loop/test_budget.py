@@ -15,7 +15,7 @@ from csrl_jax import deployment, selection
 from csrl_jax.learners import Learner, Traits
 from csrl_jax.learners.deep.replay import Replay
 from csrl_jax.learners.protocol import Choice, Report
-from csrl_jax.tasks import lsvi
+from scripts.reproduction.linear_mdp import restricted_task
 
 LENGTH, EPISODES = 3, 120
 RULES = csrl.restrictions(
@@ -180,7 +180,7 @@ def test_nothing_that_an_agent_sees_during_a_deployment_changes_what_it_does(tmp
 
 @pytest.mark.slow
 def test_restricted_lsvi_plans_only_at_deployments_and_gains_from_good_rules():
-    task = lsvi.restricted_task("smoke")
+    task = restricted_task("smoke")
     budget = csrl.Budget(6, 150, "information")
     data = task.run(None, episodes=150, methods=["csrl"], budget=budget, progress=False).data
     new_plans, new_deployment = (data[name].diff("episode") > 0 for name in ("switches", "deployment"))

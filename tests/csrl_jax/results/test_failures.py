@@ -9,9 +9,10 @@ from gymnax.environments import environment, spaces
 from matplotlib.figure import Figure
 
 import csrl_jax as csrl
-from csrl_jax.figures import lsvi, panels, suite, tables
-from csrl_jax.tasks import search
 from csrl_jax.tasks.task import Preset, Task
+from scripts import compare_auto as suite
+from scripts import reproduce_lsvi as lsvi
+from scripts.reproduction import panels, search, tables
 from tests.toys import Probe
 
 HARD = [0, 3, 4, 7]

@@ -7,14 +7,15 @@ from typing import NamedTuple
 from csrl_jax.deployment import SCHEDULES, Budget
 from csrl_jax.loop.methods import Method
 from csrl_jax.selection.ucb import AdaptiveUCB
-from csrl_jax.tasks import education, hiv, lander, lsvi, methods, recommender, selectors
+from csrl_jax.tasks import education, hiv, lander, methods, recommender
 from csrl_jax.tasks.task import Preset, Task
+from scripts.reproduction import linear_mdp, selectors
 
 CSRL, PAPER, BASELINE = "CSRL", selectors.PAPER, "no rules"
 TASKS: dict[str, Callable[[Preset], Task]] = {
     "recommender": recommender.task,
     "hiv": hiv.task,
-    "linear-mdp": lsvi.restricted_task,
+    "linear-mdp": linear_mdp.restricted_task,
 }
 TASKS |= {"education": education.task, "lander": lander.task}
 _DEEP = ("hiv", "education", "lander")

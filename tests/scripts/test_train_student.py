@@ -9,9 +9,9 @@ import typer
 from scipy.special import expit
 from typer.testing import CliRunner
 
-from envs_jax.education.assistments import History, read_histories
 from envs_jax.education.student import Student, load_student
-from envs_jax.education.training import auc
+from scripts.student.assistments import History, read_histories
+from scripts.student.training import auc
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]

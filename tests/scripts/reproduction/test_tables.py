@@ -1,6 +1,6 @@
 import numpy as np
 
-from csrl_jax.figures import tables
+from scripts.reproduction import tables
 
 
 def ramp(episodes_to_top, top, seeds=3):

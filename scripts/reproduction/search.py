@@ -1,14 +1,13 @@
 """The search that tunes CSRL and the learner with no rules alike: a climb along ladders of settings."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from csrl_jax.results.result import Result
+from csrl_jax.tasks.methods import Point
 
-Point = Mapping[str, float]
 LADDERS: dict[str, tuple[float, ...]] = {
     "updates_per_step": tuple(2.0**n for n in range(-8, 5)),
     "learning_rate": tuple(1e-3 * 2.0**n for n in range(-8, 9)),
@@ -17,15 +16,6 @@ LADDERS: dict[str, tuple[float, ...]] = {
     "epsilon_decay": (0, 0.9, 0.99, 0.997, 0.999, 0.9997, 0.9999, 0.99997, 0.99999, 1),
     "epsilon_floor": (0, 0.01, 0.03, 0.1, 0.3, 1),
 }
-
-
-def configured(learner: Any, point: Point) -> Any:
-    """`learner` at a point. Its bursts keep their length unless they would have to come within a step."""
-    rate, settings = point["updates_per_step"], {k: v for k, v in point.items() if k != "updates_per_step"}
-    updates = max(learner.updates, math.ceil(rate))
-    return learner.replace(
-        **settings, unrestricted_epsilon_decay=None, updates=updates, train_every=round(updates / rate)
-    )
 
 
 def _neighbours(point: Point, most_updates: float) -> Iterator[tuple[str, Point]]:

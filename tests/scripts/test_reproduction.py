@@ -1,6 +1,7 @@
 """The reproduction commands at the smoke preset, as a user runs them."""
 
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -11,13 +12,13 @@ import pytest
 from PIL import Image
 
 import csrl_jax as csrl
-from csrl_jax.figures import figure3
 from csrl_jax.loop.methods import Method, complete, make_runs
 from csrl_jax.tasks import lander
 from csrl_jax.tasks.task import Preset
+from scripts import reproduce_fig3 as figure3
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 
 
 def python(*arguments, env=os.environ, **options):
@@ -33,16 +34,18 @@ def panels_in(path):
 
 @pytest.fixture(scope="module")
 def figure2(tmp_path_factory):
-    """Figure 2 by the `csrl` command of a built wheel, away from the checkout."""
+    """Figure 2 on a built wheel, away from the checkout."""
     home = tmp_path_factory.mktemp("wheel")
     python("-m", "hatchling", "build", "-t", "wheel", "-d", home, cwd=ROOT, check=True)
     with zipfile.ZipFile(next(home.glob("*.whl"))) as wheel:
         wheel.extractall(home / "site")
+    shutil.copytree(ROOT / "scripts", home / "scripts")
     program = (
-        "import csrl_jax, runpy; print(csrl_jax.__file__); runpy.run_module('csrl_jax', run_name='__main__')"
+        "import csrl_jax, runpy; print(csrl_jax.__file__); "
+        "runpy.run_path('scripts/reproduce_fig2.py', run_name='__main__')"
     )
     env = os.environ | {"PYTHONPATH": str(home / "site")}
-    done = python("-c", program, "reproduce", "fig2", "--preset", "smoke", cwd=home, env=env)
+    done = python("-c", program, "--preset", "smoke", cwd=home, env=env)
     assert done.returncode == 0, done.stderr
     assert "Warning" not in done.stderr
     assert done.stdout.startswith(str(home / "site"))

@@ -1,4 +1,4 @@
-"""What the command line and the scripts share."""
+"""A function as a command, with plain messages."""
 
 import contextlib
 import functools
@@ -7,8 +7,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-
-import typer
 
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.inputs import as_path
@@ -38,10 +36,3 @@ def as_command(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(**{key: as_path(x) if isinstance(x, Path) else x for key, x in options.items()})
 
     return command
-
-
-def run_script(main: Callable[..., Any]) -> None:
-    """Run `main` with its parameters as flags."""
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.command()(as_command(main))
-    app()

@@ -9,8 +9,9 @@ from csrl_jax.rules.sets import UNRESTRICTED
 from csrl_jax.selection.balancing import RegretBalancing
 from csrl_jax.selection.protocol import Selector
 from csrl_jax.selection.ucb import UCB, AdaptiveUCB, SlidingWindowUCB
-from csrl_jax.tasks import bad_rules, education, hiv, lander, recommender
+from csrl_jax.tasks import education, hiv, lander, recommender
 from csrl_jax.tasks.task import Preset, Task
+from scripts.reproduction import bad_rules
 
 PAPER, RECOMMENDED, BASELINE = "paper's CSRL", "AdaptiveUCB", "no rules, tuned"
 SELECTORS: dict[str, Selector] = {

@@ -9,12 +9,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from csrl_jax.figures import flags
-from csrl_jax.figures.tables import METHODS
 from csrl_jax.results import failures, plots
 from csrl_jax.results.result import Result
 from csrl_jax.tasks.methods import BONUSES, bonus_name
 from csrl_jax.tasks.task import Preset, Task
+from scripts import flags
+from scripts.reproduction.tables import METHODS
 
 _STYLES = {method: {"color": f"C{i}"} for i, method in enumerate(METHODS)}
 BONUS_STYLES = {

@@ -14,10 +14,8 @@ import numpy as np
 import optax
 from scipy import stats
 
-from envs_jax.education.assistments import History
 from envs_jax.education.student import NUM_SKILL_IDS, Memory, Student, blank_memory, observe_answer
-
-__all__ = ["auc", "train"]
+from scripts.student.assistments import History
 
 _DROPOUT = 0.1
 _MAX_LANES = 64

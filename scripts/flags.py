@@ -1,12 +1,13 @@
-"""The flags that every reproduction script takes."""
+"""Running a script, and the flags that the scripts share."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from csrl_jax.base.errors import check_choice
+from csrl_jax.cli.commands import as_command
 from csrl_jax.tasks.task import Preset
 
 PresetFlag = Annotated[
@@ -42,3 +43,10 @@ def parts(only: list[str] | None, names: Iterable[str]) -> list[str]:
 def suffix(chosen: Collection[str], names: Collection[str]) -> str:
     """What to add to an output's name, so that a part does not overwrite the whole."""
     return "" if len(chosen) == len(names) else "-" + "-".join(chosen)
+
+
+def run_script(main: Callable[..., None]) -> None:
+    """Run `main` with its parameters as flags."""
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.command()(as_command(main))
+    app()

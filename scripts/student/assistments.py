@@ -7,8 +7,6 @@ import numpy as np
 
 from envs_jax.education.student import NUM_SKILL_IDS
 
-__all__ = ["History", "read_histories"]
-
 
 class History(NamedTuple):
     """One student's attempts, oldest first."""

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from csrl_jax.learners.deep.dqn import DoubleDQN
 from csrl_jax.loop.methods import Method
 from csrl_jax.rules.sets import UNRESTRICTED, Restrictions, restrictions
-from csrl_jax.tasks import bad_rules, classic, education, hiv, lander, recommender, search, selectors, sepsis
+from csrl_jax.tasks import education, hiv, lander, methods, recommender
 from csrl_jax.tasks.task import Preset, Task
+from scripts.reproduction import bad_rules, classic, selectors, sepsis
 
 BASELINE = "tuned baseline"
 SCALINGS: dict[str, dict[str, Any]] = {
@@ -59,7 +60,7 @@ SEARCHED: dict[str, tuple[DoubleDQN, dict[str, float]]] = {
 
 def _of_suite(name: str, problem: Callable[[], Any]) -> Any:
     (env, params, good, bad), (learner, changes) = problem(), SEARCHED[name]
-    baseline = Method(learner=search.configured(learner, SEARCH_START | changes))
+    baseline = Method(learner=methods.configured(learner, SEARCH_START | changes))
     return {"env": env, "env_params": params, "methods": {BASELINE: baseline}}, good, bad
 
 

@@ -1,7 +1,8 @@
 import numpy as np
 
 from csrl_jax import DoubleDQN
-from csrl_jax.tasks import search
+from csrl_jax.tasks import methods
+from scripts.reproduction import search
 
 START = {name: ladder[2] for name, ladder in search.LADDERS.items()}
 
@@ -28,5 +29,5 @@ def test_the_update_rate_stops_at_its_bound():
 
 def test_a_point_sets_the_rate_of_updates():
     for rate in (1 / 64, 1, 8):
-        learner = search.configured(DoubleDQN(), START | {"updates_per_step": rate})
+        learner = methods.configured(DoubleDQN(), START | {"updates_per_step": rate})
         assert learner.updates / learner.train_every == rate

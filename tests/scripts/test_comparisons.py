@@ -5,13 +5,16 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from csrl_jax.figures import budget, selectors, suite
 from csrl_jax.runner.sweep import check_request
-from csrl_jax.tasks import bad_rules, budgets, recommender
-from csrl_jax.tasks import selectors as selector_tasks
-from csrl_jax.tasks.budgets import Setting
-from csrl_jax.tasks.selectors import BASELINE, PAPER
+from csrl_jax.tasks import recommender
 from csrl_jax.tasks.task import Preset
+from scripts import compare_auto as suite
+from scripts import compare_selectors as selectors
+from scripts import deployment_budget as budget
+from scripts.reproduction import bad_rules, budgets
+from scripts.reproduction import selectors as selector_tasks
+from scripts.reproduction.budgets import Setting
+from scripts.reproduction.selectors import BASELINE, PAPER
 
 
 def jump(at, to):
