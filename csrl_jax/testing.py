@@ -12,6 +12,7 @@ from csrl_jax import selection
 from csrl_jax.base import contexts
 from csrl_jax.base.errors import SweepWarning
 from csrl_jax.learners import Learner
+from csrl_jax.learners.protocol import actor_of, blank_report, is_shared
 from csrl_jax.loop.episodes import Episodes
 from csrl_jax.loop.methods import Method, defaults, fill, make_settings
 from csrl_jax.loop.problem import Problem
@@ -86,10 +87,10 @@ def _check_methods(loop: Episodes) -> None:
     algorithm, key, k = loop.algorithm, jax.random.key(0), jnp.int32(0)
     learner, state = algorithm.learner, jax.jit(lambda: loop.start(loop.reset(k)))()
     member = jax.tree.map(lambda x: x[0], state.learners.states)
-    actor = learner.actor(state.learners.states, k)
+    actor = actor_of(learner, state.learners.states, k)
     store = jax.jit(lambda: loop.step(actor, state.bandit, state.world, state.store, k, jnp.bool(True))[1])()
 
-    whose = state.bandit.active if learner.traits.shared else k
+    whose = state.bandit.active if is_shared(learner) else k
 
     def update(due: Any) -> Any:
         return learner.update_if(due, key, member, algorithm.memory.sample(key, store, whose))
@@ -102,8 +103,8 @@ def _check_methods(loop: Episodes) -> None:
         f"`update` turns the state {_types(member)} into {_types(updated)}.",
     )
     _require(
-        _types(report) == _types(learner.blank_report(algorithm.shapes)),
-        "`update`'s report is not like `blank_report`'s.",
+        _types(report) == _types(blank_report(learner, algorithm.shapes)),
+        f"`update` reports {_types(report)}, and not {_types(blank_report(learner, algorithm.shapes))}.",
     )
     unchanged = jax.tree.map(np.array_equal, jax.jit(update)(False)[0], member)
     _require(jax.tree.leaves(unchanged), "`update_if` changes the state when no update is due.")

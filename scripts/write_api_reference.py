@@ -45,6 +45,7 @@ _NOT_MADE = (
     Tree,
     csrl_jax.Result,
     learners.Learner,
+    learners.SharedLearner,
     learners.Memory,
     Selector,
 )

@@ -12,6 +12,7 @@ from csrl_jax.agent.steps import Steps, program
 from csrl_jax.base.control import like, take
 from csrl_jax.base.keys import Stream, stream_key
 from csrl_jax.base.masks import with_fallback
+from csrl_jax.learners.protocol import actor_of, is_shared
 from csrl_jax.loop.cpu import Driver, when
 from csrl_jax.loop.state import Bandit, Learners, Record, Settings
 from csrl_jax.rules.rule import View
@@ -35,7 +36,7 @@ class CohortSteps:
 
         The masks are the rules' own, without the one passed by hand.
         """
-        shared, started = settings.learner.traits.shared, []
+        shared, started = is_shared(settings.learner), []
         for k in [0] if shared else np.unique(learners):
             mine = np.arange(len(learners)) if shared else np.flatnonzero(learners == k)
             size = next((size for size in _BATCH_SIZES if size >= len(mine)), _BATCH_SIZES[-1])
@@ -69,7 +70,9 @@ class CohortSteps:
         """`place` is the episode's number and its step, which together fix the decision's randomness."""
         learner, (masks, finite) = settings.learner, self._reader.look(View(obs))
         allowed = with_fallback(masks[:-1], masks[-1] & hard)[0]
-        actor = learner.follow(learner.actor(states, k), (guide >= 0) & take(allowed, guide), bonus)
+        actor = actor_of(learner, states, k)
+        if is_shared(learner):
+            actor = learner.follow(actor, (guide >= 0) & take(allowed, guide), bonus)
         key = jax.random.fold_in(stream_key(settings.seed, Stream.ACT, place[0]), place[1])
         arguments = key, learner.at_step(actor, place[1]), self._steps.problem.perceive(obs), take(allowed, k)
         action = jnp.int32(learner.act(*arguments).action)

@@ -17,7 +17,7 @@ from csrl_jax.base.names import parts_of
 from csrl_jax.base.spaces import Categories
 from csrl_jax.learners.auto.learner import AutoDQN
 from csrl_jax.learners.auto.scales import ABSENT
-from csrl_jax.learners.protocol import Learner
+from csrl_jax.learners.protocol import Learner, is_shared
 from csrl_jax.logs.log import as_labels, as_names
 from csrl_jax.loop.trials import Domain
 from csrl_jax.rules.layouts import agreed
@@ -130,7 +130,7 @@ class Schema:
     def encoder(self, learner: Learner) -> Callable[[Any], Any]:
         """What a network sees: words and discrete parts one-hot, and a flag for each missing number."""
         if not self.is_mixed:
-            return spaces.one_hot_encoder(self.space, learner.traits.shared)
+            return spaces.one_hot_encoder(self.space, is_shared(learner))
         (numeric, gappy, worded), ranges = self._places(), self.domain.ranges
         starts, counts = np.array([(ranges[i].start, len(ranges[i])) for i in worded], int).reshape(-1, 2).T
         sizes = tuple((counts + np.isin(worded, list(self.domain.optional))).tolist())
@@ -144,7 +144,7 @@ class Schema:
             parts = {
                 "numbers": jnp.where(missing, fill, x)[numeric],
                 "missing": missing[gappy].astype(jnp.float32),
-                "words": words if learner.traits.shared or not sizes else words.one_hot().astype(jnp.float32),
+                "words": words if is_shared(learner) or not sizes else words.one_hot().astype(jnp.float32),
             }
             kept = {name: part for name, part in parts.items() if jax.tree.leaves(part)[0].size}
             return jax.tree.map(lambda part: jnp.where(valid, part, jnp.nan), kept)

@@ -15,7 +15,7 @@ from csrl_jax.base.errors import InputError
 from csrl_jax.base.masks import with_fallback
 from csrl_jax.learners import native
 from csrl_jax.learners.memory import Shapes
-from csrl_jax.learners.protocol import Choice, Learner
+from csrl_jax.learners.protocol import Choice, Learner, actor_of, is_shared
 from csrl_jax.loop.algorithm import Algorithm
 from csrl_jax.loop.cpu import Driver
 from csrl_jax.loop.episodes import Episodes
@@ -178,12 +178,12 @@ class Steps:
         return Driver(self.loop(settings)).freeze(bandit, learners, copies, jnp.bool(True))
 
     def _actor(self, settings: Settings, states: Any, bandit: Bandit) -> tuple[Any, Bandit]:
-        return settings.learner.actor(states, bandit.chosen), bandit
+        return actor_of(settings.learner, states, bandit.chosen), bandit
 
     def _final(self, settings: Settings, states: Any, bandit: Bandit, k: Array) -> Any:
         """The state of learner k's policy. After a warm start it still leans to its safe actions."""
-        actor = settings.learner.actor(states, k)
-        if not settings.is_randomised:
+        actor = actor_of(settings.learner, states, k)
+        if not (settings.is_randomised and is_shared(settings.learner)):
             return actor
         nothing = jnp.zeros(self._shapes.num_actions, bool)
         return settings.learner.follow(actor, nothing, bandit.selector.offer.bonus[k])

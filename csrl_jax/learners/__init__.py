@@ -3,7 +3,7 @@
 from csrl_jax.base.masks import masked_argmax, uniform_choice
 from csrl_jax.learners.deep.replay import Batch, Replay
 from csrl_jax.learners.memory import Memory, Shapes, Transition
-from csrl_jax.learners.protocol import Choice, Learner, Report, Traits
+from csrl_jax.learners.protocol import Choice, Learner, Report, SharedLearner, Traits
 
 __all__ = [
     "Batch",
@@ -13,6 +13,7 @@ __all__ = [
     "Replay",
     "Report",
     "Shapes",
+    "SharedLearner",
     "Traits",
     "Transition",
     "masked_argmax",

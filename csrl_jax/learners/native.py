@@ -16,7 +16,7 @@ from csrl_jax.learners.deep.optimizer import NetworkState
 from csrl_jax.learners.deep.prioritized import SampleLosses, WeightedBatch
 from csrl_jax.learners.deep.rainbow import Layer, Rainbow, Weights
 from csrl_jax.learners.deep.replay import Batch
-from csrl_jax.learners.protocol import Choice, Report
+from csrl_jax.learners.protocol import Choice, Report, update_in_stack
 from csrl_jax.native import calls
 
 _NETWORKS = ("params", "mean", "square", "target")
@@ -48,7 +48,9 @@ class NativeDQN(DoubleDQN):
         )
         return common.epsilon_greedy(key, q, allowed, chance=common.epsilon(self, state), gamma=self.gamma)
 
-    def update_in_stack(self, key: Array, states: NetworkState, k: Array, burst: Batch) -> tuple[Any, Report]:
+    def _update_in_stack(
+        self, key: Array, states: NetworkState, k: Array, burst: Batch
+    ) -> tuple[Any, Report]:
         stack = calls.Stack(states.updates, [_layers(getattr(states, name)) for name in _NETWORKS])
         huber, bounds = (
             math.inf if self.huber is None else self.huber,
@@ -76,7 +78,7 @@ class NativeRainbow(Rainbow):
             span=self.value_range,
         )
 
-    def update_in_stack(
+    def _update_in_stack(
         self, key: Array, states: NetworkState, k: Array, burst: WeightedBatch
     ) -> tuple[Any, Report]:
         networks = [getattr(states, name) for name in _NETWORKS]
@@ -115,6 +117,8 @@ class NativeAuto(AutoDQN):
         return _replaced(state, updates, networks), sums
 
 
+update_in_stack.register(NativeDQN, NativeDQN._update_in_stack)
+update_in_stack.register(NativeRainbow, NativeRainbow._update_in_stack)
 _NATIVE: dict[type, type] = {DoubleDQN: NativeDQN, Rainbow: NativeRainbow, AutoDQN: NativeAuto}
 
 

@@ -1,7 +1,8 @@
 """What the loop asks of a learner."""
 
 from abc import abstractmethod
-from typing import Any, NamedTuple, Protocol
+from functools import singledispatch
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +35,7 @@ class Report(NamedTuple):
         loss: the training loss; for a planner, the change between its last two plans (Eq. 2),
             in the reward's units.
         q: the mean value that it estimates.
-        feedback: for `Memory.take_feedback`.
+        feedback: for `Memory.take_feedback`. A planner gives none.
         switches: how many policies a planner has made so far.
     """
 
@@ -50,28 +51,16 @@ class Traits(NamedTuple):
     Attributes:
         plans: it is updated just before each episode in which it acts, and at no other time.
         train_every: unless it plans, the steps between two calls of `update` for each active learner.
-        updates: the gradient steps that one call of `update` makes.
-        replay_size: the transitions that its memory keeps, if it forgets older ones.
         one_hot: a sweep shows it numbered states as one-hot vectors.
         states: S, if it keeps tables over the states from 0 to S - 1. Other states are then refused.
         horizon: the most steps that an episode may have.
-        scalar_steps: `act` and `Memory.add` hold no matrix product, so a CPU runs them as one kernel.
-        shared: one state serves all K restrictions. `actor` then picks one's part, `Memory.sample` gets
-            `bool[K]`, those that are due, as `k`, and a report's `loss` and `q` are `float[K]`. With
-            `one_hot`, it gets numbered states as `Categories`, which take less memory.
-        follows: it has a `follow` method, so that the selector `Randomised` can lead it.
     """
 
     plans: bool = False
     train_every: int = 1
-    updates: int = 1
-    replay_size: int | None = None
     one_hot: bool = False
     states: int | None = None
     horizon: int | None = None
-    scalar_steps: bool = False
-    shared: bool = False
-    follows: bool = False
 
 
 class Learner(Protocol):
@@ -115,14 +104,6 @@ class Learner(Protocol):
         """Raise `InputError` for an environment, or a number of episodes, that the settings do not fit."""
         return
 
-    def actor(self, states: Any, k: Any) -> Any:
-        """The state with which restriction k acts, from the stacked `states`."""
-        return jax.tree.map(lambda x: x[k], states) if isinstance(k, int) else take(states, k)
-
-    def follow(self, actor: Any, favoured: Array, bonus: Array) -> Any:
-        """`actor`, which now leans to the actions `favoured: bool[A]` by `bonus` spreads of its values."""
-        return actor
-
     def probabilities(self, key: Array, state: Any, obs: Any, allowed: Array) -> Array:
         """`float[A]`: how likely `act` is to take each action. By default NaN, unless it is a planner."""
         taken = jnp.arange(len(allowed)) == self.act(key, state, obs, allowed).action
@@ -132,20 +113,69 @@ class Learner(Protocol):
         """What `act` and `greedy` take as `state` at an episode's `step`, from 0 (None if it is unknown)."""
         return state
 
-    def blank_report(self, shapes: Shapes) -> Report:
-        """Zeros in the shapes of `update`'s report. Override it if the report has `feedback`."""
-        return Report(np.float32(0), np.float32(0))
-
     def update_if(self, due: Any, key: Array, state: Any, batch: Any) -> tuple[Any, Report]:
         """`update` if `due`, as an accelerator calls it. Override it to spare that device a copy."""
         updated, report = self.update(key, state, batch)
         return select(due, like(updated, state), state), report
 
-    def update_in_stack(self, key: Array, states: Any, k: Array, batch: Any) -> tuple[Any, Report]:
-        """`update` for member k of K stacked states, as a CPU calls it. Override it to work in place."""
-        if len(jax.tree.leaves(states)[0]) == 1:
-            state, report = self.update(key, jax.tree.map(lambda x: x[0], states), batch)
-            return like(jax.tree.map(lambda x: x[None], state), states), report
-        # The barriers keep the read and the write apart, so that the write is in place.
-        state, report = self.update(key, xla.barrier(take(states, k)), batch)
-        return put(states, k, xla.barrier(state)), report
+
+class SharedLearner(Learner):
+    """A learner whose one state serves all K restrictions. Write `actor` too.
+
+    `Memory.sample` gets `bool[K]`, those that are due, as `k`, and a report's `loss` and `q` are `float[K]`.
+    With the trait `one_hot`, it gets numbered states as `Categories`, which take less memory.
+    """
+
+    @abstractmethod
+    def actor(self, states: Any, k: Array | int) -> Any:
+        """The state with which restriction k acts. `states` is a stack of one."""
+
+    def follow(self, actor: Any, favoured: Array, bonus: Array) -> Any:
+        """`actor`, which now leans to the actions `favoured: bool[A]` by `bonus` spreads of its values."""
+        return actor
+
+    @property
+    def can_follow(self) -> bool:
+        """Whether the selector `Randomised` may lead it by a rule, through `follow`."""
+        return False
+
+
+def is_shared(learner: Learner) -> TypeGuard[SharedLearner]:
+    return isinstance(learner, SharedLearner)
+
+
+def can_follow(learner: Learner) -> bool:
+    return is_shared(learner) and learner.can_follow
+
+
+def actor_of(learner: Learner, states: Any, k: Array | int) -> Any:
+    """The state with which restriction k acts, from the stacked `states`."""
+    if is_shared(learner):
+        return learner.actor(states, k)
+    return jax.tree.map(lambda x: x[k], states) if isinstance(k, int) else take(states, k)
+
+
+def blank_report(learner: Learner, shapes: Shapes) -> Report:
+    """Zeros in the shapes of `update`'s report. Unless the learner plans, this traces `update`."""
+    if learner.traits.plans:
+        return Report(np.float32(0), np.float32(0))
+    shape = (shapes.num_learners,) if is_shared(learner) else ()
+
+    def feedback() -> Any:
+        memory, key = learner.memory(shapes), jax.random.key(0)
+        batch = memory.sample(key, memory.init(), jnp.ones(shape, bool) if shape else jnp.int32(0))
+        return learner.update(key, learner.init(key, shapes, jnp.bool(True)), batch)[1].feedback
+
+    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(feedback))
+    return Report(np.zeros(shape, np.float32), np.zeros(shape, np.float32), zeros)
+
+
+@singledispatch
+def update_in_stack(learner: Learner, key: Array, states: Any, k: Array, batch: Any) -> tuple[Any, Report]:
+    """`update` for member k of K stacked states, as a CPU calls it. The kernel does it in place."""
+    if len(jax.tree.leaves(states)[0]) == 1:
+        state, report = learner.update(key, jax.tree.map(lambda x: x[0], states), batch)
+        return like(jax.tree.map(lambda x: x[None], state), states), report
+    # The barriers keep the read and the write apart, so that the write is in place.
+    state, report = learner.update(key, xla.barrier(take(states, k)), batch)
+    return put(states, k, xla.barrier(state)), report

@@ -18,6 +18,7 @@ from jax import Array, lax
 
 from csrl_jax.base import xla
 from csrl_jax.base.control import like, put, select, take
+from csrl_jax.learners.protocol import actor_of, is_shared
 from csrl_jax.loop import budget
 from csrl_jax.loop.episodes import Episodes
 from csrl_jax.loop.problem import Problem
@@ -36,7 +37,7 @@ def stack_sizes(settings: Settings, rules: Restrictions) -> tuple[int, ...]:
     """The sizes that the stack may have, largest first. Each is a program, so they are few."""
     if settings.learner.traits.plans:
         return (len(rules),)
-    if settings.learner.traits.shared:
+    if is_shared(settings.learner):
         return (1,)
     learning = ~rules.single_action
     largest, least = max(1, int(learning.sum())), (learning & ~rules.looser.any(0)).sum()
@@ -97,9 +98,9 @@ class _Chunk:
         """A learner with a single action is not in the stack, and takes that action with any weights."""
         learner, k = self.episodes.algorithm.learner, state.bandit.chosen
         if state.copies is not None:
-            return learner.actor(state.copies, k)
-        return learner.actor(
-            state.learners.states, k if learner.traits.shared else jnp.argmax(self.members == k)
+            return actor_of(learner, state.copies, k)
+        return actor_of(
+            learner, state.learners.states, k if is_shared(learner) else jnp.argmax(self.members == k)
         )
 
     def _train(self, due: Array, draw: Callable[[Array], tuple[Array, Any]], learners: Learners) -> Learners:
@@ -108,7 +109,7 @@ class _Chunk:
         def update(k: Array, state: Any) -> tuple[Any, Any]:
             key, batch = draw(k)
             state, report = algorithm.learner.update_if(due[k], key, state, batch)
-            return state, like(report, algorithm.learner.blank_report(algorithm.shapes))
+            return state, like(report, take(learners.reports, k))
 
         if algorithm.plans and not algorithm.settings.budget:  # only the chosen planner can be due
             k = jnp.argmax(due).astype(jnp.int32)

@@ -22,7 +22,7 @@ from csrl_jax.base.control import like, take
 from csrl_jax.base.keys import Stream, stream_key
 from csrl_jax.base.sums import Sum
 from csrl_jax.learners.memory import Memory, Shapes, Transition
-from csrl_jax.learners.protocol import Choice, Learner, Report
+from csrl_jax.learners.protocol import Choice, Learner, Report, is_shared
 from csrl_jax.loop.state import Bandit, Episode, Learners, Settings
 from csrl_jax.rules.sets import Restrictions
 
@@ -75,7 +75,7 @@ class Algorithm:
             sample, update = (
                 jax.random.fold_in(self.key(x, steps), k) for x in (Stream.SAMPLE, Stream.UPDATE)
             )
-            return update, self.memory.sample(sample, store, due if self.learner.traits.shared else k)
+            return update, self.memory.sample(sample, store, due if is_shared(self.learner) else k)
 
         learners = train(self.in_stack(due), draw, learners)
         return learners, self.memory.take_feedback(store, learners.reports.feedback, due)
@@ -130,7 +130,7 @@ class Algorithm:
 
     def in_stack(self, learners: Array) -> Array:
         """The states of `learners: bool[K]`, as a mask over the stack. One state may serve them all."""
-        return learners.any(keepdims=True) if self.learner.traits.shared else learners
+        return learners.any(keepdims=True) if is_shared(self.learner) else learners
 
     def is_update_time(self, *, steps: Any, length: Any) -> Any:
         """Whether to learn before the run's step `steps`, which is its episode's step `length`."""

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from csrl_jax.base.control import put, take
 from csrl_jax.base.xla import as_one_kernel
+from csrl_jax.learners.protocol import actor_of, update_in_stack
 from csrl_jax.loop import budget
 from csrl_jax.loop.episodes import Episodes
 from csrl_jax.loop.state import LOG_SIZE, Bandit, Learners, Record, State, Status, World
@@ -40,14 +41,15 @@ class Driver:
 
     def _compiled(self, function: Callable[[T], Any]) -> Callable[[T], Any]:
         """Where steps are so small that launching kernels would cost more than running them, one kernel."""
-        return as_one_kernel(function) if self.episodes.algorithm.learner.traits.scalar_steps else function
+        traits = self.episodes.algorithm.learner.traits
+        return as_one_kernel(function) if traits.plans and traits.states is not None else function
 
     def train(self, due: Array, draw: Callable[[Array], tuple[Array, Any]], learners: Learners) -> Learners:
         learner = self.episodes.algorithm.learner
 
         def update(k: Array, old: Learners) -> Learners:
             key, batch = draw(k)
-            states, report = learner.update_in_stack(key, old.states, k, batch)
+            states, report = update_in_stack(learner, key, old.states, k, batch)
             return Learners(states, put(old.reports, k, report))
 
         return for_each(due, update, learners)
@@ -62,7 +64,7 @@ class Driver:
     def actor(self, state: State) -> Any:
         """The state with which the chosen learner acts."""
         states = state.learners.states if state.copies is None else state.copies
-        return self.episodes.algorithm.learner.actor(states, state.bandit.chosen)
+        return actor_of(self.episodes.algorithm.learner, states, state.bandit.chosen)
 
     def conclude(self, state: State, actor: Any) -> tuple[Bandit, Array]:
         return self.episodes.conclude(when, state, actor, self._compiled)

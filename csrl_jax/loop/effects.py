@@ -10,6 +10,7 @@ from typing import Any
 from csrl_jax.base import trees
 from csrl_jax.learners.deep.dqn import DoubleDQN
 from csrl_jax.learners.deep.rainbow import Rainbow
+from csrl_jax.learners.protocol import can_follow
 from csrl_jax.learners.ucrl.tabular import UCRL
 from csrl_jax.rules.sets import UNRESTRICTED, Restrictions
 from csrl_jax.selection.randomised import Randomised
@@ -66,7 +67,11 @@ class Effects:
             (randomised, ["return_range"], "Randomised finds the scale of returns itself"),
             (UNRESTRICTED not in names, set(draws) - {"selector.recency"}, "U is left out"),
             (randomised and not traits.plans, ["selector.caution"], "the learner is not a planner"),
-            (randomised and not traits.follows, ["selector.share"], "the learner cannot be led by a rule"),
+            (
+                randomised and not can_follow(method.learner),
+                ["selector.share"],
+                "the learner cannot be led by a rule",
+            ),
             (traits.plans, ["elimination.measure"], "a planner's change is always that of Eq. 2"),
             (once, ["budget.schedule", "elimination"][: 2 - randomised], "there is only one deployment"),
         ]

@@ -13,7 +13,7 @@ from csrl_jax.base.control import like, put, take
 from csrl_jax.base.keys import Stream
 from csrl_jax.base.sums import Sum
 from csrl_jax.learners.memory import Shapes, Transition
-from csrl_jax.learners.protocol import Choice
+from csrl_jax.learners.protocol import Choice, blank_report, is_shared
 from csrl_jax.loop.algorithm import Algorithm
 from csrl_jax.loop.budget import Budgeted, When
 from csrl_jax.loop.problem import Outcome, Problem
@@ -45,7 +45,7 @@ class Episodes:
             jax.random.split(algorithm.key(Stream.WEIGHTS, 0), len(unrestricted)),
         )
         states = jax.vmap(lambda key, flag: learner.init(key, algorithm.shapes, flag))(keys, unrestricted)
-        blank = learner.blank_report(algorithm.shapes)
+        blank = blank_report(learner, algorithm.shapes)
         reports = jax.tree.map(lambda x: jnp.zeros((len(keys), *x.shape), x.dtype), blank)
         numbers, counts = jnp.zeros(size, jnp.float32), jnp.zeros(size, jnp.int32)
         bandit = Bandit(
@@ -93,10 +93,11 @@ class Episodes:
 
     def led(self, actor: Any, bandit: Bandit, allowed: Array) -> Any:
         """`actor`, leaning to the rule that leads it in this episode. `allowed: bool[K, A]`."""
-        if (leader := self.algorithm.leader(bandit)) is None:
+        learner = self.algorithm.learner
+        if (leader := self.algorithm.leader(bandit)) is None or not is_shared(learner):
             return actor
         guide, bonus = leader
-        return self.algorithm.learner.follow(actor, (guide >= 0) & take(allowed, guide), bonus)
+        return learner.follow(actor, (guide >= 0) & take(allowed, guide), bonus)
 
     def absorb(
         self, k: Array, world: World, store: Any, choice: Choice, outcome: Outcome, masks: Any, keep: Array

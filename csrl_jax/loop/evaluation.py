@@ -10,6 +10,7 @@ from jax import Array, lax
 from csrl_jax.base.control import put, take
 from csrl_jax.base.keys import Stream, stream_key
 from csrl_jax.base.sums import Sum
+from csrl_jax.learners.protocol import actor_of
 from csrl_jax.loop.problem import Problem
 from csrl_jax.loop.state import Settings, State
 from csrl_jax.rules.rule import View
@@ -73,7 +74,7 @@ class Evaluation:
     def advance(self, cursor: Cursor, steps: Array) -> Cursor:
         """Play at most `steps` steps. It ends early if the hard mask leaves no action."""
         learner = self.settings.learner
-        actor = learner.actor(self.state.learners.states, self.k)
+        actor = actor_of(learner, self.state.learners.states, self.k)
         longest = jnp.maximum(self.state.steps, LONGEST_EPISODE)
 
         def step(carry: tuple[Cursor, Array]) -> tuple[Cursor, Array]:

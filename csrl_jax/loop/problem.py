@@ -15,6 +15,7 @@ from csrl_jax.base.errors import InputError
 from csrl_jax.base.spaces import fitting_encoder
 from csrl_jax.base.user_code import as_returned_arrays, as_returned_number, definition, explained, guarded
 from csrl_jax.learners.memory import Shapes
+from csrl_jax.learners.protocol import is_shared
 from csrl_jax.rules.rule import View
 from csrl_jax.rules.sets import Restrictions
 
@@ -209,7 +210,7 @@ class Problem:
             space = self.env.observation_space(self.params)
         except (AttributeError, NotImplementedError):
             return self
-        encoder = fitting_encoder(space, self.spec[0], learner.traits.shared)
+        encoder = fitting_encoder(space, self.spec[0], is_shared(learner))
         return self if encoder is None else replace(self, scale_observation=encoder, one_hot=False)
 
     def perceive(self, obs: Any) -> Any:

@@ -10,6 +10,7 @@ from csrl_jax import deployment
 from csrl_jax.base.control import like, select, take
 from csrl_jax.base.keys import Stream
 from csrl_jax.base.masks import masked_argmax
+from csrl_jax.learners.protocol import can_follow
 from csrl_jax.loop.algorithm import Algorithm
 from csrl_jax.loop.budget import Budgeted, When
 from csrl_jax.loop.state import Bandit
@@ -30,7 +31,7 @@ class RandomDraws(Algorithm):
 
     def offer(self, bandit: Bandit) -> Offer:
         """The probabilities that the returns so far call for."""
-        leads = self._has_baseline and self.learner.traits.follows
+        leads = self._has_baseline and can_follow(self.learner)
         return self._selector.offer(
             bandit.selector, active=bandit.active, baseline=self._has_baseline, leads=leads, plans=self.plans
         )

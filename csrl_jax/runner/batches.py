@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from csrl_jax.learners.protocol import actor_of
 from csrl_jax.loop import accelerator
 from csrl_jax.loop.methods import Run
 from csrl_jax.loop.state import State, Status
@@ -196,5 +197,5 @@ class Worker:
 
 def _output(run: Run, state: State, log: list[np.ndarray], evaluation: np.ndarray | None) -> RunOutput:
     best = int(state.bandit.best)
-    best_state = jax.tree.map(np.array, run.settings.learner.actor(state.learners.states, best))
+    best_state = jax.tree.map(np.array, actor_of(run.settings.learner, state.learners.states, best))
     return RunOutput(run, np.concatenate(log), Status(int(state.status)), best, best_state, evaluation)

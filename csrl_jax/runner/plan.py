@@ -13,6 +13,7 @@ import jax
 from csrl_jax.base import contexts, trees, xla
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.resources import cores, device_bytes, gibibytes, host_bytes
+from csrl_jax.learners.protocol import is_shared
 from csrl_jax.loop.methods import Run
 from csrl_jax.loop.problem import Problem
 from csrl_jax.loop.state import Record
@@ -104,7 +105,7 @@ class Plan:
 
 def weight(run: Run) -> float:
     """The rough cost of one of the run's episodes, to order the work and to estimate the time left."""
-    if run.settings.learner.traits.shared:
+    if is_shared(run.settings.learner):
         return 4.0
     return 2.0 + float((~run.restrictions.single_action).sum())
 
@@ -120,8 +121,9 @@ def batch_bytes(program: Program, limit: float = math.inf) -> int:
 
 def _step_bytes(single: Program) -> float:
     """About what a run's updates write in a step, before any learner is dropped."""
-    traits, share = single.example.learner.traits, single.stack_sizes[0] / len(single.restrictions)
-    return trees.size_in_bytes(single.state_spec.learners) * share * traits.updates / traits.train_every
+    learner, share = single.example.learner, single.stack_sizes[0] / len(single.restrictions)
+    rate = getattr(learner, "updates", 1) / learner.traits.train_every
+    return trees.size_in_bytes(single.state_spec.learners) * share * rate
 
 
 def _parts(single: Program, runs: list[Run], backend: str) -> list[list[Run]]:

@@ -18,7 +18,7 @@ from csrl_jax.learners.auto.scales import Moments, Standardiser, ValueScale
 from csrl_jax.learners.deep import common, optimizer
 from csrl_jax.learners.deep.optimizer import NetworkState
 from csrl_jax.learners.memory import Shapes
-from csrl_jax.learners.protocol import Choice, Learner, Report, Traits
+from csrl_jax.learners.protocol import Choice, Report, SharedLearner, Traits
 from csrl_jax.selection.randomised import MOST_BONUS
 
 _SCALE_RATE = 0.01
@@ -62,7 +62,7 @@ def _anchored(q: Array, safe: Array, bonus: Array, allowed: Array) -> tuple[Arra
 
 
 @struct.dataclass
-class AutoDQN(Learner):
+class AutoDQN(SharedLearner):
     """The learner of the method `"auto"`. Set `gamma`: the other defaults serve every task.
 
     One network has a head for each restriction. A head learns, by Double DQN inside its restriction, from
@@ -92,8 +92,11 @@ class AutoDQN(Learner):
 
     @property
     def traits(self) -> Traits:
-        traits = Traits(False, self.train_every, self.updates, self.replay_size + self.logged, one_hot=True)
-        return traits._replace(shared=True, follows=self.anchor is None)
+        return Traits(train_every=self.train_every, one_hot=True)
+
+    @property
+    def can_follow(self) -> bool:
+        return self.anchor is None
 
     def check(self) -> None:
         common.check_training(self)
@@ -169,9 +172,6 @@ class AutoDQN(Learner):
         action = masked_argmax(chances / (waits + 1e-30), allowed)
         values = state.values.centre + state.values.spread * q
         return Choice(action, pick(values, action), self.gamma * pick(values, best))
-
-    def blank_report(self, shapes: Shapes) -> Report:
-        return Report(*jnp.zeros((2, shapes.num_learners), jnp.float32))
 
     def update(self, key: Array, state: AutoState, burst: SharedBatch) -> tuple[AutoState, Report]:
         return self.update_if(True, key, state, burst)

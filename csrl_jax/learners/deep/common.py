@@ -98,12 +98,7 @@ def parameters_of(variables: Any) -> Any:
 
 
 def traits(learner: Any) -> Traits:
-    return Traits(
-        train_every=learner.train_every,
-        updates=learner.updates,
-        replay_size=learner.replay_size,
-        one_hot=learner.network is None,
-    )
+    return Traits(train_every=learner.train_every, one_hot=learner.network is None)
 
 
 def check_training(learner: Any) -> None:

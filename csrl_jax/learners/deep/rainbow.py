@@ -177,10 +177,6 @@ class Rainbow(Learner):
         weights = Weights(common.parameters_of(variables), tuple(mean), tuple(spread))
         return optimizer.initial_state(self, weights, unrestricted)
 
-    def blank_report(self, shapes: Shapes) -> Report:
-        shape, zero = (self.updates, self.batch_size), jnp.float32(0)
-        return Report(zero, zero, SampleLosses(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)))
-
     def logits(self, weights: Weights, obs: Any, noise: Array | None = None) -> Array:
         """Each action's logits over the atoms, `float[B, A, N]`, under one draw of `noise` or none.
 

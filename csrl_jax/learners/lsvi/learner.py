@@ -16,7 +16,7 @@ from csrl_jax.learners.lsvi.ridge_regression import Features, Information, of_ea
 from csrl_jax.learners.lsvi.stored import StoredTransitions
 from csrl_jax.learners.memory import Shapes
 from csrl_jax.learners.planning import ModelView, replan_if
-from csrl_jax.learners.protocol import Choice, Learner, Report, Traits
+from csrl_jax.learners.protocol import Choice, Learner, Report, Traits, blank_report
 from csrl_jax.switching import Progress, SwitchEveryEpisode, Switching
 
 
@@ -64,9 +64,7 @@ class LSVI(Learner):
 
     @property
     def traits(self) -> Traits:
-        return Traits(
-            plans=True, states=self.states, horizon=self.horizon, scalar_steps=self.states is not None
-        )
+        return Traits(plans=True, states=self.states, horizon=self.horizon)
 
     def check(self) -> None:
         check_count("learner.horizon", self.horizon)
@@ -119,7 +117,7 @@ class LSVI(Learner):
 
     def init(self, key: Array, shapes: Shapes, unrestricted: Array) -> Plan:
         return Plan(
-            self.memory(shapes).blank_policy(), Information.none(self.horizon), self.blank_report(shapes)
+            self.memory(shapes).blank_policy(), Information.none(self.horizon), blank_report(self, shapes)
         )
 
     def at_step(self, state: Plan, step: Any) -> PolicyAtStep:

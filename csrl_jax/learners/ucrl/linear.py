@@ -199,7 +199,7 @@ class LinearUCRL(Learner):
 
     @property
     def traits(self) -> Traits:
-        return Traits(plans=True, states=len(self.model.successors), scalar_steps=True)
+        return Traits(plans=True, states=len(self.model.successors))
 
     def check(self) -> None:
         if not isinstance(self.model, LinearModel):

@@ -78,7 +78,7 @@ class UCRL(Learner):
 
     @property
     def traits(self) -> Traits:
-        return Traits(plans=True, states=self.num_states, horizon=self.horizon, scalar_steps=True)
+        return Traits(plans=True, states=self.num_states, horizon=self.horizon)
 
     def check(self) -> None:
         check_count("learner.num_states", self.num_states)

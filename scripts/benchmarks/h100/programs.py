@@ -11,6 +11,7 @@ import numpy as np
 
 from csrl_jax.base import xla
 from csrl_jax.learners.deep.rainbow import Rainbow
+from csrl_jax.learners.protocol import is_shared
 from csrl_jax.loop import accelerator
 from csrl_jax.loop.methods import Run, defaults, make_settings
 from csrl_jax.loop.problem import Problem
@@ -68,7 +69,7 @@ def ours(task: str, moments: str | None = None, dropped: int = 0, auto: bool = F
             | {"written_over_floor": turn.written / floor, "seeds": len(runs)}
         )
 
-    learning = 1 if learner.traits.shared else int((~program.restrictions.single_action).sum()) - dropped
+    learning = 1 if is_shared(learner) else int((~program.restrictions.single_action).sum()) - dropped
     stack = min(size for size in program.stack_sizes if size >= learning)
     module, figures = compile_for_h100(*program.chunk(stack), donated=1)
     lengths = _measure_environment(request.problem, len(runs)) if module.inner_sites() else {}

@@ -12,6 +12,7 @@ from csrl_jax.learners import native
 from csrl_jax.learners.deep.prioritized import WeightedBatch
 from csrl_jax.learners.deep.replay import Batch
 from csrl_jax.learners.memory import Shapes
+from csrl_jax.learners.protocol import update_in_stack
 from csrl_jax.native import build, calls
 from tests.toys import auto_example
 
@@ -82,7 +83,7 @@ def both_paths(learner):
         return either.act(KEY, member(states), batch.obs[0, 0], jnp.ones_like(batch.next_allowed[0, 0]))
 
     return (
-        quickly(lambda *x: (*twin.update_in_stack(KEY, x[0], K, x[1]), choice(twin, *x))),
+        quickly(lambda *x: (*update_in_stack(twin, KEY, x[0], K, x[1]), choice(twin, *x))),
         quickly(lambda *x: (*learner.update(KEY, member(x[0]), x[1]), choice(learner, *x))),
     )
 
@@ -187,7 +188,7 @@ SMALL = DQN.replace(hidden=(5,), batch_size=3)
 )
 def test_wrong_shapes_and_indices_are_refused(k, change, message):
     states, burst = example(SMALL, 6, 4)
-    update = quickly(lambda *x: native.on_kernel(SMALL).update_in_stack(KEY, *x))
+    update = quickly(lambda *x: update_in_stack(native.on_kernel(SMALL), KEY, *x))
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         jax.block_until_ready(update(states, k, burst._replace(**change)))
 
