@@ -13,11 +13,10 @@ import csrl_jax as csrl
 from csrl_jax import selection
 from csrl_jax.base.masks import masked_argmax, pack
 from csrl_jax.learners import Learner, Shapes, Traits
-from csrl_jax.learners.auto.replay import SharedBatch
 from csrl_jax.learners.auto.scales import ValueScale
-from csrl_jax.learners.deep.replay import Replay
 from csrl_jax.learners.planning import ModelView
 from csrl_jax.learners.protocol import Choice, Report
+from csrl_jax.learners.replay import Replay, SharedBatch
 
 S, A, LIMIT, GAMMA, RANGE = 7, 4, 6, 0.5, (-2.0, 10.0)
 _rng = np.random.default_rng(3)

@@ -294,7 +294,7 @@ class Agent(Core):
             "learning": self._learning,
             "pending": pending if meta["pending"] else None,
         }
-        found = trees.from_arrays(migrations.agent(arrays), like, path)
+        found = trees.from_arrays(migrations.agent(arrays, like), like, path)
 
         if (first_state := meta.get("first_state", 0)) != self._first_state:
             self._build(self._settings.learner, first_state)  # format 1 counted every table's rows from 0

@@ -26,6 +26,7 @@ from csrl_jax.base.errors import InputError, check_choice, check_count
 from csrl_jax.base.inputs import as_path
 from csrl_jax.deployment import Budget
 from csrl_jax.learners.protocol import Learner
+from csrl_jax.loop import migrations
 from csrl_jax.loop.fingerprint import flat
 from csrl_jax.loop.state import Status
 from csrl_jax.results.collect import CAUSES
@@ -455,7 +456,8 @@ class Cohort(Core):
         if meta["journal"] != journal.token or len(arrays["rows"]) > journal.counted():
             path.unlink()  # the journal might later catch up with it, by other episodes
             return False
-        found = trees.from_arrays(arrays, {"stepping": self._stepping, "learning": self._learning}, path)
+        like = {"stepping": self._stepping, "learning": self._learning}
+        found = trees.from_arrays(migrations.agent(arrays, like), like, path)
         self._stepping, self._learning = jax.device_put(
             (found["stepping"], found["learning"]), may_alias=False
         )

@@ -9,14 +9,13 @@ from jax import Array
 
 from csrl_jax.learners.auto import network
 from csrl_jax.learners.auto.learner import AutoDQN
-from csrl_jax.learners.auto.replay import SharedBatch
 from csrl_jax.learners.deep import common
 from csrl_jax.learners.deep.dqn import DoubleDQN
 from csrl_jax.learners.deep.optimizer import NetworkState
 from csrl_jax.learners.deep.prioritized import SampleLosses, WeightedBatch
 from csrl_jax.learners.deep.rainbow import Layer, Rainbow, Weights
-from csrl_jax.learners.deep.replay import Batch
 from csrl_jax.learners.protocol import Choice, Report, update_in_stack
+from csrl_jax.learners.replay import Batch, SharedBatch
 from csrl_jax.native import calls
 
 _NETWORKS = ("params", "mean", "square", "target")

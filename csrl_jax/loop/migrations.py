@@ -1,15 +1,14 @@
 """Bringing stored sweeps and agents from format 1 to format 2. A later file passes through unchanged."""
 
 import json
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from csrl_jax.base import trees
-from csrl_jax.learners.ucrl.sparse import LARGE
+from csrl_jax.learners.migrations import Arrays, upgrade
 from csrl_jax.loop.state import NEVER
-
-Arrays = dict[str, np.ndarray]
 
 _RENAMED = {
     ".bandit.calm": ".bandit.streak",
@@ -28,18 +27,9 @@ _LATER_SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def _renamed(arrays: Arrays, world: str) -> Arrays:
-    """Under today's names, with the rounding errors of sums at zero, and with the edges of a large table."""
+    """Under today's names, and with the rounding errors of sums at zero."""
     for old, new in _RENAMED.items():
         arrays = {name.replace(old, new): array for name, array in arrays.items()}
-    store = world.replace(".world", ".store")
-    moves = arrays.get(f"{store}.moves", np.empty(0))
-    if moves.ndim == 1 and len(moves) >= LARGE and f"{store}.edges.size" not in arrays:
-        seen = np.flatnonzero(moves).astype(np.int32)
-        edges = {
-            "entries": np.pad(seen, (0, len(moves) + 1 - len(seen))),
-            "size": np.array(len(seen), np.int32),
-        }
-        arrays |= {f"{store}.edges.{name}": array for name, array in edges.items()}
     return {f"{world}{part}.excess": np.zeros((), np.float32) for part in ("", ".episode")} | arrays
 
 
@@ -50,8 +40,16 @@ def checkpoint(arrays: Arrays) -> Arrays:
     return _renamed(arrays, ".world") | restart | {".retired": np.full(arrays[".bandit.active"].shape, NEVER)}
 
 
-def agent(arrays: Arrays) -> Arrays:
-    return _renamed(arrays, "['stepping'].world")
+def agent(arrays: Arrays, like: Any) -> Arrays:
+    """An agent's or a cohort's arrays, which name the learners' parts otherwise than a sweep's do."""
+    homes = {".store": "stepping", ".learners": "learning", ".copies": "learning"}
+    arrays = _renamed(arrays, "['stepping'].world")
+    for part, home in homes.items():
+        arrays = {name.replace(f"['{home}']{part}", part): x for name, x in arrays.items()}
+    arrays = upgrade(arrays, SimpleNamespace(**like["stepping"]._asdict(), **like["learning"]._asdict()))
+    for part, home in homes.items():
+        arrays = {f"['{home}']" * name.startswith(part) + name: x for name, x in arrays.items()}
+    return arrays
 
 
 def fingerprint(arrays: Arrays) -> Arrays:

@@ -12,6 +12,7 @@ import numpy as np
 
 from csrl_jax.base import files, trees
 from csrl_jax.base.errors import InputError, SweepWarning
+from csrl_jax.learners.migrations import upgrade
 from csrl_jax.loop import fingerprint, migrations
 from csrl_jax.loop.methods import Run
 from csrl_jax.loop.problem import Problem
@@ -137,4 +138,4 @@ class RunDirectory:
                 f"{self.path} already holds {len(arrays['rows'])} episodes of {run}, more than the "
                 f"{run.episodes} asked for. A run can be extended but not shortened. {_ADVICE}"
             )
-        return trees.from_arrays(migrations.checkpoint(arrays), like, path), arrays["rows"]
+        return trees.from_arrays(upgrade(migrations.checkpoint(arrays), like), like, path), arrays["rows"]

@@ -13,12 +13,12 @@ from csrl_jax.base.errors import check_count, check_number
 from csrl_jax.base.masks import masked_argmax, pick, unpack
 from csrl_jax.learners.auto import network
 from csrl_jax.learners.auto.network import Weights
-from csrl_jax.learners.auto.replay import SharedBatch, SharedReplay
 from csrl_jax.learners.auto.scales import Moments, Standardiser, ValueScale
 from csrl_jax.learners.deep import common, optimizer
 from csrl_jax.learners.deep.optimizer import NetworkState
 from csrl_jax.learners.memory import Shapes
 from csrl_jax.learners.protocol import Choice, Report, SharedLearner, Traits
+from csrl_jax.learners.replay import SharedBatch, SharedReplay
 from csrl_jax.selection.randomised import MOST_BONUS
 
 _SCALE_RATE = 0.01

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from csrl_jax.base.control import select
+
 _RANGES = 8.0
 """No feature's scale is below its range over this, so that a rare flag does not become a huge input."""
 _LARGEST_INPUT, _LEAST_SPREAD = 10.0, 0.05
@@ -45,6 +47,32 @@ class Moments(NamedTuple):
         mean = before + (x - before) / count
         variance = self.variance + ((x - before) * (x - mean) - self.variance) / count
         return Moments(count, mean, variance, jnp.minimum(self.low, low), jnp.maximum(self.high, high))
+
+    def add_all(self, x: Array, keep: Array) -> "Moments":
+        """`add` for each of the rows `x: float[N, D]` that is kept, in order."""
+        if len(x) == 1:
+            return select(keep[0], self.add(x[0]), self)
+        there = keep[:, None] & (x != ABSENT)
+        first = jnp.take_along_axis(x, there.argmax(0)[None], axis=0)[0]
+        start = jnp.where((self.low > self.high) & there.any(0), first, self.mean)
+        offsets = jnp.where(there, x - start, 0.0)
+        counts = jnp.minimum(self.steps + jnp.cumsum(keep, dtype=jnp.float32), 2.0**24)
+        # A missing value counts as the mean at its time. Each value moves that by its rate, and shrinks
+        # the earlier moves. The first of all is `start` itself, so any rate serves it.
+        rates = there / jnp.maximum(counts, 2)[:, None]
+        left = jnp.cumprod(1 - rates, axis=0)
+        means = left * jnp.cumsum(rates * offsets / left, axis=0)
+        offsets, count = jnp.where(keep[:, None] & ~there, means, offsets), jnp.maximum(counts[-1], 1)
+        shift, square = offsets.sum(0) / count, (offsets**2).sum(0) / count
+        variance = self.variance + (square - shift**2 - self.variance * (keep.sum(dtype=jnp.float32) / count))
+        low, high = x.min(0, where=there, initial=jnp.inf), x.max(0, where=there, initial=-jnp.inf)
+        return Moments(
+            counts[-1],
+            start + shift,
+            jnp.maximum(variance, 0),
+            jnp.minimum(self.low, low),
+            jnp.maximum(self.high, high),
+        )
 
     def standardiser(self) -> Standardiser:
         span = self.high - self.low

@@ -14,9 +14,9 @@ from csrl_jax.base.errors import InputError, check_positive, check_range
 from csrl_jax.base.masks import masked_argmax, pick
 from csrl_jax.learners.deep import common, optimizer
 from csrl_jax.learners.deep.optimizer import NetworkState
-from csrl_jax.learners.deep.replay import Batch, Replay
 from csrl_jax.learners.memory import Shapes
 from csrl_jax.learners.protocol import Choice, Learner, Report, Traits
+from csrl_jax.learners.replay import Batch, Replay
 
 
 class MLP(nn.Module):

@@ -5,15 +5,15 @@ is exactly proportional and, unlike a sum tree, costs the same at any capacity.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from csrl_jax.base.control import put
-from csrl_jax.learners.deep.replay import Batch, Buffer, Replay
-from csrl_jax.learners.memory import Memory, Transition
+from csrl_jax.learners.memory import Transition
+from csrl_jax.learners.replay import Appending, Batch, Buffer, Replay, write
 
 _CANDIDATES = 4
 _FLOOR = 1e-3
@@ -44,12 +44,12 @@ class SampleLosses(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class PrioritizedReplay(Memory):
+class PrioritizedReplay(Appending[PrioritizedBuffer]):
     """Samples in proportion to `loss ** priority_exponent`. New transitions get the highest so far."""
 
     replay: Replay
-    priority_exponent: Any
-    importance_exponent: Any
+    priority_exponent: ArrayLike
+    importance_exponent: ArrayLike
 
     def init(self) -> PrioritizedBuffer:
         size = self.replay.shapes.num_learners
@@ -59,11 +59,13 @@ class PrioritizedReplay(Memory):
             jnp.ones(size, jnp.float32),
         )
 
-    def add(self, store: PrioritizedBuffer, transition: Transition, keep: Array) -> PrioritizedBuffer:
-        return store._replace(
-            buffer=self.replay.add(store.buffer, transition, keep),
-            priorities=put(store.priorities, self.replay.next_slot(store.buffer), store.highest),
+    def _append(self, store: PrioritizedBuffer, transitions: Transition, keep: Array) -> PrioritizedBuffer:
+        slots, highest = (
+            self.replay.slots_for(store.buffer.ring, keep),
+            jnp.tile(store.highest, (len(keep), 1)),
         )
+        buffer = self.replay.add_all(store.buffer, transitions, keep)
+        return store._replace(buffer=buffer, priorities=write(store.priorities, slots, highest))
 
     def ready(self, store: PrioritizedBuffer) -> Array:
         return self.replay.ready(store.buffer)

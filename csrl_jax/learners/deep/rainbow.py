@@ -17,9 +17,9 @@ from csrl_jax.base.masks import masked_argmax, pick
 from csrl_jax.learners.deep import common, optimizer
 from csrl_jax.learners.deep.optimizer import NetworkState
 from csrl_jax.learners.deep.prioritized import PrioritizedReplay, SampleLosses, WeightedBatch
-from csrl_jax.learners.deep.replay import Replay
 from csrl_jax.learners.memory import Shapes
 from csrl_jax.learners.protocol import Choice, Learner, Report, Traits
+from csrl_jax.learners.replay import Replay
 
 
 class Layer(NamedTuple):

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,10 +10,10 @@ import csrl_jax as csrl
 import envs_jax
 from csrl_jax import exact
 from csrl_jax.learners.memory import Shapes, Transition
+from csrl_jax.learners.migrations import upgrade
 from csrl_jax.learners.ucrl import linear as ucrl_linear
 from csrl_jax.learners.ucrl import tabular as ucrl_tabular
 from csrl_jax.learners.ucrl.sparse import Edges
-from csrl_jax.loop import migrations
 from envs_jax import recommender, tabular
 from tests.toys import view_of
 
@@ -284,9 +286,7 @@ def test_a_large_table_is_learned_and_its_first_release_checkpoint_goes_on(tmp_p
     assert list(map(csrl.sweep(env, episodes=100, **job).policy(), range(5))) == [0, 1, 0, 1, 0]
     with np.load(tmp_path / "checkpoints" / "0-seed0.npz") as file:
         arrays = dict(file)
-    migrated = migrations.checkpoint(
-        {k: x for k, x in arrays.items() if "edges" not in k and k != ".retired"}
-    )
+    migrated = upgrade({k: x for k, x in arrays.items() if "edges" not in k}, SimpleNamespace(store=None))
     count = arrays[".store.edges.size"]
     assert count == migrated[".store.edges.size"] > 30
     assert sorted(arrays[".store.edges.entries"][:count]) == migrated[".store.edges.entries"][:count].tolist()

@@ -13,8 +13,8 @@ from gymnax.environments import environment, spaces
 import csrl_jax as csrl
 from csrl_jax import deployment, selection
 from csrl_jax.learners import Learner, Traits
-from csrl_jax.learners.deep.replay import Replay
 from csrl_jax.learners.protocol import Choice, Report
+from csrl_jax.learners.replay import Replay
 from scripts.reproduction.linear_mdp import restricted_task
 
 LENGTH, EPISODES = 3, 120

@@ -10,9 +10,9 @@ import pytest
 import csrl_jax as csrl
 from csrl_jax.learners import native
 from csrl_jax.learners.deep.prioritized import WeightedBatch
-from csrl_jax.learners.deep.replay import Batch
 from csrl_jax.learners.memory import Shapes
 from csrl_jax.learners.protocol import update_in_stack
+from csrl_jax.learners.replay import Batch
 from csrl_jax.native import build, calls
 from tests.toys import auto_example
 

@@ -11,8 +11,8 @@ from gymnax.environments import environment, spaces
 from gymnax.wrappers.purerl import GymnaxWrapper
 
 import csrl_jax as csrl
-from csrl_jax.learners.deep.replay import Replay
 from csrl_jax.learners.memory import Shapes, Transition
+from csrl_jax.learners.replay import Replay
 from envs_jax import tabular
 from examples.q_learning import QLearning
 from tests.toys import LINEAR_DQN, QUIET, Shop
@@ -108,10 +108,13 @@ def test_a_nan_at_which_the_task_ends_stops_nothing(tmp_path):
     assert np.isfinite(agent.result().data["loss"][0, 0, -1]).all()
 
 
-def test_the_replay_is_the_same_on_both_sides_of_its_counters_limit():
+def test_the_replay_goes_on_from_stored_counters_near_their_limit():
     replay = Replay(Shapes(jax.ShapeDtypeStruct((), jnp.int32), 1, 2, None), 6, (1, 200), 1, 0.9)
     almost = (2**31 - 1) // 7 * 7 - 14
-    store = replay.init()._replace(total=jnp.int32(almost), heads=jnp.full(2, almost + 5, jnp.int32))
+    store = replay.init()
+    store = store._replace(
+        ring=store.ring._replace(total=jnp.int32(almost)), heads=jnp.full(2, almost + 5, jnp.int32)
+    )
 
     @jax.jit
     def add(store, i):

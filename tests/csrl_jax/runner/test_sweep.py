@@ -40,7 +40,7 @@ def test_seeds_differ_and_stored_results_are_whole(finished):
 def test_dqn_takes_no_forbidden_action_and_stores_true_next_states(finished):
     result, out = finished
     with np.load(out / "checkpoints" / "0-seed0.npz") as checkpoint:
-        steps, rows = int(checkpoint[".steps"]), checkpoint[".store.rows"]
+        steps, rows = int(checkpoint[".steps"]), checkpoint[".store.ring.rows"]
     s, after, a = rows[np.arange(steps - 50, steps) % 51, :3].T.astype(int)
     actor = np.repeat(result.data["chosen"][0, 0].values, result.data["length"][0, 0].values)[-50:]
     assert np.stack([np.ones((S, A), bool), *MASKS.values()])[actor, s, a].all()

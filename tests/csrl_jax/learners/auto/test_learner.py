@@ -8,7 +8,7 @@ import pytest
 import csrl_jax as csrl
 from csrl_jax.base.masks import unpack
 from csrl_jax.learners import Shapes, Transition
-from csrl_jax.learners.auto.replay import SharedReplay
+from csrl_jax.learners.replay import SharedReplay
 from tests.toys import auto_example
 
 KEY, D, A, K = jax.random.key(0), 3, 4, 2

@@ -15,8 +15,8 @@ import csrl_jax as csrl
 from csrl_jax.learners.deep import common, optimizer, rainbow
 from csrl_jax.learners.deep.dqn import masked_target
 from csrl_jax.learners.deep.prioritized import WeightedBatch
-from csrl_jax.learners.deep.replay import Batch
 from csrl_jax.learners.memory import Shapes
+from csrl_jax.learners.replay import Batch
 
 D, A, B = 3, 4, 16
 SHAPES = Shapes(jax.ShapeDtypeStruct((D,), jnp.float32), A, 1, None)

@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 from csrl_jax.learners.deep.prioritized import PrioritizedReplay, SampleLosses
-from csrl_jax.learners.deep.replay import Replay
 from csrl_jax.learners.memory import Shapes, Transition
+from csrl_jax.learners.replay import Replay
 
 K, A, CAPACITY, GAMMA = 3, 40, 24, 0.5
 SHAPES = Shapes({"serial": jax.ShapeDtypeStruct((), jnp.int32)}, A, K, None)
