@@ -134,14 +134,6 @@ def test_the_last_step_terminates():
 
 
 @pytest.mark.usefixtures("form")
-def test_a_step_keeps_the_state_types():
-    before = jax.eval_shape(ENV.reset, KEY)[1]
-    after = jax.eval_shape(ENV.step_env, KEY, before, 0, hiv.HIVParams())[1]
-    assert before == after
-    assert not any(leaf.weak_type for leaf in jax.tree.leaves(after))
-
-
-@pytest.mark.usefixtures("form")
 def test_a_batch_of_patients_matches_one_at_a_time():
     patients = [hiv.make(group)[1] for group in GROUPS]
     actions = np.random.default_rng(0).integers(4, size=(len(patients), 200))

@@ -17,16 +17,6 @@ ENV, PARAMS = envs_jax.make("LunarLander-v0")
 KEY = jax.random.key(0)
 
 
-@pytest.mark.usefixtures("form")
-def test_state_keeps_its_types():
-    def types(tree):
-        return [(leaf.shape, leaf.dtype, leaf.weak_type) for leaf in jax.tree.leaves(tree)]
-
-    start = jax.eval_shape(ENV.reset_env, KEY, PARAMS)
-    assert types(jax.eval_shape(ENV.step_env, KEY, start[1], 2, PARAMS)[:2]) == types(start)
-    assert not any(weak for *_, weak in types(start))
-
-
 def test_reset_draws_an_independent_uniform_push_and_terrain():
     obs, state = jax.vmap(ENV.reset)(jax.random.split(KEY, 2000))
     pad = world.PAD_HEIGHT

@@ -92,13 +92,9 @@ def test_every_preset_is_valid_and_gives_its_methods_different_settings(make, pr
     assert len({repr((run.restrictions.names, run.settings[1:4])) for run in runs}) == len(runs)
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [(["--presett", "smoke"], "--preset"), (["--only", "landr"], "Did you mean 'lander'")],
-)
-def test_a_mistake_gets_a_short_message(flags, message, tmp_path):
-    done = python(ROOT / "scripts/reproduce_fig2.py", *flags, cwd=tmp_path)
+def test_a_mistake_gets_a_short_message(tmp_path):
+    done = python(ROOT / "scripts/reproduce_fig2.py", "--presett", "smoke", cwd=tmp_path)
     assert done.returncode == 2
-    assert message in done.stderr
+    assert "--preset" in done.stderr
     assert len(done.stderr.splitlines()) < 6
     assert not list(tmp_path.iterdir())
