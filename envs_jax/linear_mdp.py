@@ -10,8 +10,6 @@ import numpy as np
 from flax import struct
 from gymnax.environments import environment, spaces
 
-__all__ = ["HardLinearMDP", "LinearMDPParams", "LinearMDPState", "make"]
-
 MAX_DIM = 20
 """There are `2 ** (dim - 2)` actions, and planners list them all."""
 

@@ -9,18 +9,6 @@ import numpy as np
 from flax import struct
 from gymnax.environments import environment, spaces
 
-__all__ = [
-    "FEATURES",
-    "GENRES",
-    "HISTORIES",
-    "SUCCESSORS",
-    "VARIABILITY",
-    "Recommender",
-    "RecommenderParams",
-    "RecommenderState",
-    "make",
-]
-
 GENRES = ("Action", "Comedy", "Adventure", "Thriller", "Drama")
 WINDOW = 4
 EMPTY = -1

@@ -11,8 +11,6 @@ import numpy as np
 
 from envs_jax import tabular
 
-__all__ = ["LEVELS", "clinicians", "make", "sofa_scores"]
-
 LEVELS = 5
 """Action `5 * f + v` gives fluids at level f and vasopressors at level v, each from 0 to 4."""
 _TERMINAL, _STEP_LIMIT = (713, 714, 715), 500

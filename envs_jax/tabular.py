@@ -11,8 +11,6 @@ from flax import struct
 from gymnax.environments import environment, spaces
 from numpy.typing import ArrayLike
 
-__all__ = ["Tabular", "TabularParams", "TabularState", "make"]
-
 DEFAULT_STEP_LIMIT = 1000
 """Where an episode without a horizon is truncated."""
 _MANY_STATES = 256

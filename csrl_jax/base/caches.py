@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import platformdirs
 
 from csrl_jax.base import xla
 
@@ -29,7 +30,7 @@ def _temporary() -> tempfile.TemporaryDirectory[str]:
 def directory(name: str) -> Path:
     """A folder in the user's cache. If that cannot be written, one that lasts as long as this process."""
     with contextlib.suppress(OSError, RuntimeError):
-        path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "csrl-jax" / name
+        path = platformdirs.user_cache_path("csrl-jax", appauthor=False).expanduser() / name
         path.mkdir(parents=True, exist_ok=True)
         if os.access(path, os.W_OK):
             return path

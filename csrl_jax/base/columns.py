@@ -12,9 +12,7 @@ import pandas as pd
 from csrl_jax.base.errors import InputError, check_choice
 from csrl_jax.base.names import has_names, key, listed, parts_of, pick, places
 
-__all__ = ["Columns", "key"]
-
-_FLAGS = {**dict.fromkeys(("true", "t", "yes", "y"), 1.0), **dict.fromkeys(("false", "f", "no", "n"), 0.0)}
+FLAGS = {**dict.fromkeys(("true", "t", "yes", "y"), 1.0), **dict.fromkeys(("false", "f", "no", "n"), 0.0)}
 
 
 def is_traced(values: Any) -> bool:
@@ -175,8 +173,8 @@ class Columns(tuple[str, ...]):
             cell = cell.decode(errors="replace")
         if isinstance(cell, str) and name in self.categories:
             return self._word(name, cell)
-        if isinstance(cell, str) and key(cell) in _FLAGS:
-            return _FLAGS[key(cell)]
+        if isinstance(cell, str) and key(cell) in FLAGS:
+            return FLAGS[key(cell)]
         need = "one of its words" if name in self.categories else "a number"
         raise InputError(f"{what} holds {cell!r:.60} as {name!r}, which must be {need}.")
 

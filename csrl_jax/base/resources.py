@@ -1,22 +1,21 @@
 """The cores and the memory that this process may use, within any container's limits."""
 
-import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 from csrl_jax.base import contexts
+from csrl_jax.base.errors import InputError
 
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def _groups(controller: str) -> Iterator[Path]:
+def _memory_groups() -> Iterator[Path]:
     """The folders of this process's control groups and all that enclose them, in Linux's two layouts."""
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.is_file() else ():
         _, controllers, name = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
+        if not controllers or "memory" in controllers.split(","):
             group = Path(name.lstrip("/"))
             yield from (_GROUPS / controllers / part for part in (group, *group.parents))
 
@@ -29,18 +28,16 @@ def _numbers(*paths: Path) -> list[int]:
 
 
 def cores() -> int:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for group in _groups("cpu"):
-        limit = _numbers(*(group / name for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")))
-        if len(limit) == 2:
-            count = min(count, math.ceil(limit[0] / limit[1]))
-    return count
+    """Those that the process's affinity and its container's quota allow."""
+    import joblib  # only a sweep asks, so only it pays for the import
+
+    return joblib.cpu_count()
 
 
 def host_bytes() -> int:
     """Free memory. Under a limit, other processes' memory counts, and cached files do not."""
     free = psutil.virtual_memory().available
-    for group in _groups("memory"):
+    for group in _memory_groups():
         for limit in _numbers(group / "memory.max", group / "memory.limit_in_bytes"):
             words = (group / "memory.stat").read_text().split() if (group / "memory.stat").is_file() else []
             usage = dict(zip(words[::2], words[1::2], strict=True))
@@ -57,3 +54,9 @@ def device_bytes() -> int | None:
 
 def gibibytes(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB"
+
+
+def require(task: str, size: float, advice: str) -> None:
+    """Refuse a `task` that would take more than the host's free memory."""
+    if size > (free := host_bytes()):
+        raise InputError(f"{task} needs about {gibibytes(size)}, and {gibibytes(free)} is free. {advice}")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from csrl_jax.base.columns import FLAGS
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.names import key, listed
 from csrl_jax.logs import cells
@@ -22,8 +23,8 @@ def _value(label: Any) -> float:
     """The number that a label stands for, or NaN."""
     if isinstance(label, Real):
         return float(label)
-    if len(text := key(label)) > 1 and text in cells.FLAGS:
-        return cells.FLAGS[text]
+    if len(text := key(label)) > 1 and text in FLAGS:
+        return FLAGS[text]
     return float(text) if re.fullmatch(r"[+-]?\d+(\.\d+)?", text) else np.nan
 
 
@@ -45,7 +46,7 @@ def match(column: pd.Series, labels: Sequence[Any], decimal: str | None) -> np.n
         one = one.fillna(two)
     words = text.astype(object)
     found = words.map(exact).astype(float).fillna(words.map(cells.spelling).map(spelling)).fillna(one)
-    found = found.fillna(words.map(key).map(cells.FLAGS).map(value)).to_numpy(float)
+    found = found.fillna(words.map(key).map(FLAGS).map(value)).to_numpy(float)
     return np.where(np.isnan(found), np.where(cells.is_missing(text), -1, -2), found).astype(np.int32)[codes]
 
 

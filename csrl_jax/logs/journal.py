@@ -118,11 +118,8 @@ def _numbers(database: sqlite3.Connection, table: str, columns: Sequence[str]) -
 
 def _fields(database: sqlite3.Connection, version: int, chosen: Sequence[int], width: int) -> dict[str, Any]:
     count = database.execute("SELECT count(*) FROM decisions").fetchone()[0]
-    if (needed := _BYTES_PER_NUMBER * count * (len(chosen) + 6)) > (free := resources.host_bytes()):
-        raise InputError(
-            f"Reading this journal needs about {resources.gibibytes(needed)}, and "
-            f"{resources.gibibytes(free)} is free. Choose fewer `features`."
-        )
+    needed = _BYTES_PER_NUMBER * count * (len(chosen) + 6)
+    resources.require("Reading this journal", needed, "Choose fewer `features`.")
     entries = [f"x{i}" for i in chosen]
     own = ["episode", "step", "action", "probability", "coalesce(deployment, 0)"]
     decisions = _numbers(database, "decisions", own + entries)

@@ -1,5 +1,6 @@
 """Rules that name a log's columns and actions."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -23,11 +24,7 @@ def _declared(columns: Any, categories: Any, optional: Any) -> Columns:
             f"`categories` must be a dict from a column's name to its words, not {categories!r:.80}."
         )
 
-    def spelt(name: str) -> str:
-        if (found := layouts.find(names, name)) is None:
-            check_choice("column", name, names)
-        return found or name
-
+    spelt = functools.partial(layouts.spelling, names)
     known = columns if isinstance(columns, Columns) else names
     words = {
         spelt(name): tuple(map(str, as_names(f"categories[{name!r}]", given)))

@@ -44,11 +44,7 @@ class Request(NamedTuple):
 def check_room(what: object, size: int = 0, *, rows: int = 0, columns: int = 0) -> None:
     """Refuse a table of `size` unpacked bytes, or of this shape, if reading it would not fit in memory."""
     needed = max(BYTES_PER_BYTE * size, rows * (_BYTES_PER_ROW + _BYTES_PER_CELL * columns))
-    if needed > (free := resources.host_bytes()):
-        raise InputError(
-            f"Reading {what} needs about {resources.gibibytes(needed)}, and {resources.gibibytes(free)} "
-            "is free. Use a sample of its episodes."
-        )
+    resources.require(f"Reading {what}", needed, "Use a sample of its episodes.")
 
 
 def from_one(frame: pd.DataFrame) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from csrl_jax.base.columns import Columns
-from csrl_jax.base.errors import InputError
+from csrl_jax.base.errors import InputError, check_choice
 from csrl_jax.base.names import key, listed, places
 
 Layouts = frozenset[tuple[Columns, tuple[Any, ...]]]
@@ -49,6 +49,13 @@ def find(columns: Columns, name: str) -> str | None:
         return name
     place = places("The observation", columns, [name])[0]
     return None if place is None else columns[place]
+
+
+def spelling(columns: Columns, name: str) -> str:
+    """`find`, which refuses an unknown name."""
+    if (found := find(columns, name)) is None:
+        check_choice("column", name, columns)
+    return found or name
 
 
 def _keys(names: tuple[Any, ...]) -> list[str]:

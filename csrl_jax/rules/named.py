@@ -117,13 +117,8 @@ class Named(dict[str, Any]):
         self.read: set[str] = set()
 
     def __getitem__(self, name: str) -> Any:
-        self.read.add(name := self._spelling(name))
+        self.read.add(name := layouts.spelling(Columns(self), name))
         return super().__getitem__(name)
-
-    def _spelling(self, name: str) -> str:
-        if (found := layouts.find(Columns(self), name)) is None:
-            check_choice("column", name, self)
-        return found or name
 
     def get(self, name: str, default: Any = None) -> Any:
         """The same as `obs[name]`: a misspelt name never falls back on a default."""
@@ -131,7 +126,7 @@ class Named(dict[str, Any]):
 
     def missing(self, name: str) -> Array:
         """Whether this column's value is missing."""
-        return jnp.isnan(self._numbers[self._spelling(name)])
+        return jnp.isnan(self._numbers[layouts.spelling(Columns(self), name)])
 
 
 def _numbers(obs: Any, columns: Columns, own: list[str], ordered: bool) -> list[Array]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.sparse import csgraph
 
 from csrl_jax.base.columns import Columns
 from csrl_jax.base.errors import InputError, check_choice
@@ -194,20 +195,18 @@ def _evaluate(label: str, rule: Rule | None, view: View, num_actions: int) -> Ar
 
 def _close(names: Sequence[str], pairs: Iterable[tuple[str, str]]) -> frozenset[tuple[str, str]]:
     index = {name: k for k, name in enumerate(names)}
-    reaches = np.zeros((len(names), len(names)), bool)
-    reaches[0, 1:] = True
+    direct = np.zeros((len(names), len(names)), bool)
+    direct[0, 1:] = True
     for looser, tighter in pairs:
         check_choice("restriction in `order`", looser, names)
         check_choice("restriction in `order`", tighter, names)
-        reaches[index[looser], index[tighter]] = True
-    direct = reaches.copy()
-    for k in range(len(names)):  # Warshall's algorithm
-        reaches[reaches[:, k]] |= reaches[k]
+        direct[index[looser], index[tighter]] = True
+    reaches = np.isfinite(csgraph.dijkstra(direct, unweighted=True))
     for j, k in np.argwhere(direct & reaches.T)[:1]:
         raise InputError(
             f"`order` has a cycle: {names[j]!r} and {names[k]!r} are each looser than the other."
         )
-    return frozenset((names[j], names[k]) for j, k in np.argwhere(reaches))
+    return frozenset((names[j], names[k]) for j, k in np.argwhere(reaches) if j != k)
 
 
 def restrictions(

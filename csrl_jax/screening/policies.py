@@ -1,4 +1,4 @@
-"""A ranking of the actions as a `Policy` on a log's observations."""
+"""Policies on a log's observations: a ranking of the actions as a `Policy`, and current practice."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from csrl_jax.base.masks import masked_argmax
 from csrl_jax.logs.log import Log
 from csrl_jax.rules.rule import View
 from csrl_jax.rules.sets import Restrictions
+from csrl_jax.screening.states import Table, are_shared
 
 
 @dataclass(frozen=True)
@@ -39,3 +41,15 @@ def policy_fields(log: Log, ranking: Callable[[Any, Any], Array], rules: Restric
         "columns": log.columns,
         "labels": log.actions,
     }
+
+
+def imitation(log: Log, ranking: Any) -> Any:
+    """Current practice as a ranking of the actions by their weights. Any of the log's serves."""
+    if not log.states:
+        return ranking.support
+    states, place = np.unique(log.obs, return_inverse=True)
+    counts = np.zeros((len(states), len(log.actions)), np.float32)
+    np.add.at(counts, (place, log.action), 1)
+    shared = are_shared(place, log.episode, len(states))
+    counts = np.vstack([counts[shared], counts.sum(0)])
+    return Table(states[shared], counts / counts.sum(1, keepdims=True))

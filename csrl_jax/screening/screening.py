@@ -27,8 +27,7 @@ from csrl_jax.screening.crossfit import crossfit
 from csrl_jax.screening.encoding import MOST_WORDS
 from csrl_jax.screening.findings import Findings, Masks
 from csrl_jax.screening.models import Ranking
-from csrl_jax.screening.policies import policy_fields
-from csrl_jax.screening.practice import imitation
+from csrl_jax.screening.policies import imitation, policy_fields
 from csrl_jax.screening.rows import Rows, arrange
 from csrl_jax.screening.tree import DEEPEST, Tree, grow
 
@@ -184,11 +183,8 @@ def _check(log: Any, rules: Restrictions) -> None:
     points = min(len(log), len(np.unique(log.obs)) * (int(log.logger.max()) + 1)) if log.states else len(log)
     width = len(log.columns) + sum(min(len(words), MOST_WORDS) for words in log.columns.categories.values())
     by_point = 24 * width + len(log.actions) * (64 + len(rules))
-    if (needed := len(log) * (700 + 64 * len(rules)) + points * by_point) > (free := resources.host_bytes()):
-        raise InputError(
-            f"Screening this log needs about {resources.gibibytes(needed)}, and {resources.gibibytes(free)} "
-            "is free. Use a sample of its episodes, or fewer rules."
-        )
+    needed = len(log) * (700 + 64 * len(rules)) + points * by_point
+    resources.require("Screening this log", needed, "Use a sample of its episodes, or fewer rules.")
 
 
 @contexts.true_float32()

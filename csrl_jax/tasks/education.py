@@ -64,7 +64,7 @@ _FOUND: dict[str, dict[str, float]] = {
 def searched(kind: str, point: methods.Point) -> DoubleDQN:
     """The learner at a point of `scripts/tune.py`'s search."""
     highest = min(50.0, 1 / max(1 - point["gamma"], 1e-9))
-    return methods.configured(_QUICK, point).replace(value_range=(0.0, highest))
+    return replace(methods.configured(_QUICK, point), value_range=(0.0, highest))
 
 
 _TUNED: dict[str, Learner] = {

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from csrl_jax.learners.deep.dqn import DoubleDQN
 from csrl_jax.learners.deep.rainbow import Rainbow
@@ -17,7 +17,7 @@ PAPERS = {name: BUILT_IN[name] for name in ("csrl", "ssbas", "unconstrained")}
 BONUSES = (1, 0.05, 3)
 THRESHOLDS = (0.00125, 0.05, 0.25)
 
-Point = Mapping[str, float]
+Point = Mapping[str, Any]
 """The settings that `scripts/tune.py` searches."""
 Deep = TypeVar("Deep", DoubleDQN, Rainbow)
 
@@ -50,13 +50,17 @@ def bonus_sweep() -> dict[str, Method]:
 
 def with_fast_epsilon(learner: DoubleDQN) -> dict[str, Learner]:
     """The tuned baseline at sizes where no search was run: `U` gets the rules' fast decay of epsilon."""
-    return {TUNED_BASELINE: learner.replace(unrestricted_epsilon_decay=learner.epsilon_decay)}
+    return {TUNED_BASELINE: replace(learner, unrestricted_epsilon_decay=learner.epsilon_decay)}
 
 
 def configured(learner: Deep, point: Point) -> Deep:
     """`learner` at a point. Its bursts keep their length unless they would have to come within a step."""
     rate, settings = point["updates_per_step"], {k: v for k, v in point.items() if k != "updates_per_step"}
     updates = max(learner.updates, math.ceil(rate))
-    return learner.replace(
-        **settings, unrestricted_epsilon_decay=None, updates=updates, train_every=round(updates / rate)
+    return replace(
+        learner,
+        **settings,
+        unrestricted_epsilon_decay=None,
+        updates=updates,
+        train_every=round(updates / rate),
     )

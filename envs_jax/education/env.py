@@ -11,8 +11,6 @@ from gymnax.environments import environment, spaces
 from envs_jax import _weights, xla
 from envs_jax.education.student import Memory, Student, blank_memory, chance, load_student, observe_answer
 
-__all__ = ["NUM_SKILLS", "SKILL_IDS", "Education", "EducationParams", "EducationState", "make", "mastered"]
-
 # The ASSISTments skill that each action practises.
 SKILL_IDS = (
     0, 3, 4, 6, 8, 9, 10, 14, 15, 16, 17, 18, 19, 21, 23, 24, 31, 32, 33, 34, 40, 45, 47, 48, 55, 56,

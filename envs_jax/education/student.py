@@ -10,8 +10,6 @@ import jax.numpy as jnp
 
 from envs_jax import _weights
 
-__all__ = ["NUM_SKILL_IDS", "Memory", "Student", "blank_memory", "chance", "load_student", "observe_answer"]
-
 NUM_SKILL_IDS = 124
 
 

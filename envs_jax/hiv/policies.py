@@ -9,8 +9,6 @@ import numpy as np
 from envs_jax import _weights
 from envs_jax._networks import network_values
 
-__all__ = ["KNOWN_GROUPS", "known_policy_values", "network_values"]
-
 KNOWN_GROUPS = (None, 2, 4)
 
 

@@ -10,8 +10,6 @@ from jax import Array
 from envs_jax import _weights
 from envs_jax._networks import network_values
 
-__all__ = ["NUM_PILOTS", "pilot_values"]
-
 NUM_PILOTS = 6
 _load = functools.cache(_weights.load)
 

@@ -126,30 +126,23 @@ def test_every_learner_runs_in_64_bit_mode(name):
         assert cases.decisions(run.policy(), cases.SWEEPS[name][0])
 
 
-def test_limits_of_enclosing_control_groups_hold(tmp_path, monkeypatch):
+def test_memory_limits_of_enclosing_control_groups_hold(tmp_path, monkeypatch):
     files = {
         "membership": "0::/outer/inner\n",
-        "outer/cpu.max": "50000 100000\n",
         "outer/memory.max": "3000000\n",
         "outer/memory.stat": "anon 1000000\nfile 1900000\n",
-        "outer/inner/cpu.max": "max 100000\n",
         "outer/inner/memory.max": "max\n",
         "old-membership": "5:memory:/a\n4:cpu,cpuacct:/a\n",
         "memory/a/memory.limit_in_bytes": "500\n",
         "memory/a/memory.stat": "total_rss 100\n",
-        "cpu,cpuacct/cpu.cfs_quota_us": "250000\n",
-        "cpu,cpuacct/cpu.cfs_period_us": "100000\n",
-        "cpu,cpuacct/a/cpu.cfs_quota_us": "-1\n",
-        "cpu,cpuacct/a/cpu.cfs_period_us": "100000\n",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(resources, "_GROUPS", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    for membership, limits in (("membership", (1, 2_000_000)), ("old-membership", (3, 400))):
+    for membership, free in (("membership", 2_000_000), ("old-membership", 400)):
         monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / membership)
-        assert (resources.cores(), resources.host_bytes()) == limits
+        assert resources.host_bytes() == free
 
 
 CACHED = """
