@@ -44,7 +44,7 @@ def snapshots(episodes: int, every: int, trials: int) -> Iterator[tuple[float, A
     for settings in runs:
         state = program.join([program.start(settings)])
         for played in range(every, episodes + 1, every):
-            state, _ = program.advance(settings, state, np.int32(played), 2**30)
+            state, _ = program.advance(settings, state, np.array([played, -1], np.int32), 2**30)
             weights = jax.tree.map(lambda x: np.array(x[0]), state.learners.states.params)
             yield float(program.evaluate(settings, state, trials)[0]), weights
 

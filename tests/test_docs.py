@@ -46,8 +46,10 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     """A guide may go on from the tutorial's first block. Sweeps are cut short."""
     sweep, most = csrl_jax.sweep, 2 if page.name == "learners.md" else 30  # Breakout's episodes are long
 
-    def short(*arguments, episodes, seeds=2, **named):
-        return sweep(*arguments, episodes=min(episodes, most), seeds=min(seeds, 2), progress=False, **named)
+    def short(*arguments, seeds=2, **named):
+        limits = {"episodes": max(most, named.get("parallel", 1)), "steps": 2000}
+        named |= {unit: min(named[unit], limit) for unit, limit in limits.items() if unit in named}
+        return sweep(*arguments, seeds=min(seeds, 2), progress=False, **named)
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(csrl_jax, "sweep", short)

@@ -52,6 +52,7 @@ def as_result(
         "one_hot": True,
         "order": sorted(run.restrictions.order or ()),
         "episodes": {run.method: len(rows)},
+        "steps": {run.method: None},
         "evaluate": 0,
         "warnings": [
             *map(without_example, config["warnings"]),

@@ -125,7 +125,13 @@ def _runs(directory: Path) -> Iterator[str]:
         except InputError as error:
             yield f"{path}: {error}"
             continue
-        methods = ", ".join(f"{method} ({count:,} episodes)" for method, count in config["episodes"].items())
+        limits = {
+            method: " or ".join(
+                f"{n:,} {unit}" for unit in ("episodes", "steps") if (n := config[unit][method])
+            )
+            for method in config["episodes"]
+        }
+        methods = ", ".join(f"{method} ({limit})" for method, limit in limits.items())
         grid = "".join(f"; {len(options)} values of {key}" for key, options in config["grid"])
         yield f"{path}: {config['name']}; {len(config['seeds'])} seeds of {methods}{grid}"
 

@@ -27,9 +27,10 @@ from csrl_jax.tasks.task import Preset
 
 _SETTINGS = ("learner", "selector", "elimination")
 _PARTS = (*_SETTINGS, "budget")
+_LENGTH = dict.fromkeys(("episodes", "steps", "parallel"), int)
 _PLAIN: dict[str, Any] = {
     "name": str,
-    "episodes": int,
+    **_LENGTH,
     "seeds": int | tuple[int, ...],
     "evaluate": int,
     "gamma": float,
@@ -51,7 +52,7 @@ _KEYS: dict[str, Any] = {
 _METHOD_KEYS: dict[str, Any] = {
     "only": str | tuple[str, ...],
     "eliminate": bool,
-    "episodes": int,
+    **_LENGTH,
     **dict.fromkeys(_PARTS, dict),
 }
 
@@ -60,14 +61,18 @@ def sweep_arguments(document: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """The arguments that the file at `path`, read as `document`, asks for."""
     given, references = _checked("", document, _KEYS), References(path.parent)
     problem = _task(given) if "task" in given else _own_problem(given, references)
+    if "steps" in given:  # it takes the place of a task's length
+        problem.pop("episodes", None)
     arguments = {
         "name": path.stem,
         "seeds": 5,
         **problem,
         **{key: given[key] for key in _PLAIN if key in given},
     }
-    if "episodes" not in arguments:
-        raise InputError("Say how long to train, such as episodes = 300, above the file's first [table].")
+    if "episodes" not in arguments and "steps" not in arguments:
+        raise InputError(
+            "Say how long to train, such as episodes = 300 or steps = 50000, above the file's first [table]."
+        )
     arguments["out"] = path.parent / as_path(given["out"]) if "out" in given else Path("results") / path.stem
     for key in ("scale_observation", "shape_reward", "policy_value"):
         if key in given:
@@ -186,8 +191,10 @@ def _part(where: str, base: Any, table: Mapping[str, Any], references: Reference
     return values.build(where, settings, kind, references)
 
 
-def _budget(where: str, table: Mapping[str, Any], episodes: int, references: References) -> Budget:
+def _budget(where: str, table: Mapping[str, Any], episodes: int | None, references: References) -> Budget:
     """Unless the table says otherwise, deployments are spread over the run's `episodes`."""
+    if episodes is None and "episodes" not in table:
+        raise InputError(f"With `steps` alone, [{where}] needs `episodes`, to spread its deployments over.")
     return values.build(where, {"episodes": episodes, **table}, Budget, references)
 
 
@@ -212,7 +219,7 @@ def _methods(
         if not changes:
             check_choice("method", name, known)
         method = known.get(name, Method())
-        if "episodes" in given:
+        if "episodes" in given or "steps" in given:
             changes.setdefault("episodes", None)
         for part in _SETTINGS:
             # What the file says for all methods also reaches a task's method that has its own part.
@@ -223,7 +230,7 @@ def _methods(
             if type(changes[part]) is type(shared):
                 reached |= {(part, key) for key in given.get(part, {}) if key == "type" or key not in table}
         if "budget" in given or "budget" in changes:
-            episodes = changes.get("episodes", method.episodes) or arguments["episodes"]
+            episodes = changes.get("episodes", method.episodes) or arguments.get("episodes")
             terms = given.get("budget", {}) | changes.get("budget", {})
             reached |= {("budget", key) for key in terms if key not in changes.get("budget", {})}
             place = f"{where}.budget" if "budget" in changes else "budget"

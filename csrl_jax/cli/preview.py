@@ -14,7 +14,16 @@ def preview(arguments: dict[str, Any]) -> dict[str, Any]:
     """The configuration that `sweep(**arguments)` would run, as JSON data, once it has passed its checks."""
     request = check_request(**arguments)
     problem, rules = request.problem, request.rules
-    shown_elsewhere = ("env_params", "rules", "learner", "selector", "elimination", "episodes")
+    shown_elsewhere = (
+        "env_params",
+        "rules",
+        "learner",
+        "selector",
+        "elimination",
+        "episodes",
+        "steps",
+        "parallel",
+    )
     given = {key: value for key, value in arguments.items() if key not in shown_elsewhere}
     problem.shapes(rules)
 

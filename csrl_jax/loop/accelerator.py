@@ -45,8 +45,8 @@ def stack_sizes(settings: Settings, rules: Restrictions) -> tuple[int, ...]:
     return (largest, *(size for size in powers if least <= size <= 2 * largest / 3))
 
 
-def stage(steps: Any) -> Any:
-    return (steps.astype(np.uint32) // STAGE_STEPS).astype(np.int32)
+def stage(steps: Any, parallel: int = 1) -> Any:
+    return (steps.astype(np.uint32) // np.uint32(parallel) // STAGE_STEPS).astype(np.int32)
 
 
 def stack_size(sizes: tuple[int, ...], retired: np.ndarray, stages: np.ndarray, current: int) -> int:
@@ -87,9 +87,11 @@ class _Chunk:
     members: Array
     first: State
     goal: Array
+    limit: Array
 
     def is_live(self, state: State) -> Array:
         live = (state.status == Status.HEALTHY) & (state.bandit.episodes < self.goal)
+        live &= (self.limit < 0) | (state.steps < self.limit)
         return (
             live if self.episodes.algorithm.plans else live & (stage(state.steps) == stage(self.first.steps))
         )
@@ -188,7 +190,7 @@ class _Chunk:
 
 
 def run(episodes: Episodes, size: int, state: State, goal: Array, rounds: Array) -> tuple[State, Array]:
-    """Go on for about `rounds` rounds, to the stage's end, or until `goal` episodes in all have been played.
+    """Go on for about `rounds` rounds, to the stage's end, or until `goal: int[2]`, episodes or steps in all.
 
     It must be under `vmap(axis_name=RUNS)`. `size` is the stack's. Returns the new state and a log,
     whose first rows are the records of the episodes that ended.
@@ -198,7 +200,11 @@ def run(episodes: Episodes, size: int, state: State, goal: Array, rounds: Array)
     retired = jnp.where(algorithm.restrictions.single_action, 0, state.retired)  # as in a migrated state
     members = jnp.arange(count) if size == count else jnp.argsort(retired <= current, stable=True)[:size]
     chunk = _Chunk(
-        episodes, members.astype(jnp.int32), state, jnp.minimum(goal, state.bandit.episodes + LOG_SIZE)
+        episodes,
+        members.astype(jnp.int32),
+        state,
+        jnp.minimum(goal[0], state.bandit.episodes + LOG_SIZE),
+        goal[1],
     )
     one_round = chunk.planner_round if algorithm.plans else chunk.deep_round
     rounds_per_test = 1 if algorithm.plans else math.ceil(_STEPS_PER_TEST / period)

@@ -69,7 +69,7 @@ class Driver:
     def conclude(self, state: State, actor: Any) -> tuple[Bandit, Array]:
         return self.episodes.conclude(when, state, actor, self._compiled)
 
-    def _play(self, state: State) -> State:
+    def _play(self, state: State, limit: Array) -> State:
         """Step until the episode ends or the next update is due."""
         episodes, algorithm, actor = self.episodes, self.episodes.algorithm, self.actor(state)
 
@@ -79,6 +79,7 @@ class Driver:
             pause = (steps + 1) % (
                 _LONGEST_ROUND if algorithm.plans else algorithm.learner.traits.train_every
             ) == 0
+            pause |= steps + 1 == limit
             return world, store, steps + 1, ~(world.last | pause | episodes.is_stuck(world))
 
         def until_pause(carry: tuple[World, Any, Array, Array]) -> tuple[World, Any, Array, Array]:
@@ -90,36 +91,36 @@ class Driver:
         )
         return state._replace(world=world, store=store, steps=steps)
 
-    def _round(self, state: State) -> State:
+    def _round(self, state: State, limit: Array) -> State:
         algorithm, length = self.episodes.algorithm, state.world.episode.steps
         now = algorithm.is_update_time(steps=state.steps, length=length)
         learners, store = algorithm.learn(
             self.train, state.bandit, state.learners, state.store, state.steps, now
         )
         copies = self.freeze(state.bandit, learners, state.copies, length == 0)
-        state = self._play(state._replace(learners=learners, store=store, copies=copies))
+        state = self._play(state._replace(learners=learners, store=store, copies=copies), limit)
         return state._replace(status=self.episodes.diagnose(state))
 
-    def run(self, state: State, episodes: Array, rounds: Array) -> tuple[State, Array]:
-        """Go on for at most `rounds` rounds, or until `episodes` in all have been played.
+    def run(self, state: State, goal: Array, rounds: Array) -> tuple[State, Array]:
+        """Go on for at most `rounds` rounds, or until `goal: int[2]`, the episodes or the steps in all.
 
         Where a chunk ends changes no number. Returns the new state and a log, whose first rows are
         the records of the episodes that ended.
         """
-        start = state.bandit.episodes
+        start, (episodes, limit) = state.bandit.episodes, goal
         goal, log = (
             jnp.minimum(episodes, start + LOG_SIZE),
             Record.empty_log(len(state.bandit.active), self.episodes.algorithm.settings),
         )
 
         def goes_on(state: State, left: Array) -> Array:
-            return (state.status == Status.HEALTHY) & (left > 0)
+            return (state.status == Status.HEALTHY) & (left > 0) & ((limit < 0) | (state.steps < limit))
 
         def episode(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
             state, left, log = carry
             state, left = lax.while_loop(
                 lambda now: goes_on(*now) & ~now[0].world.last,
-                lambda now: (self._round(now[0]), now[1] - 1),
+                lambda now: (self._round(now[0], limit), now[1] - 1),
                 (state, left),
             )
             actor = self.actor(state)

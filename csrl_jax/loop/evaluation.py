@@ -67,7 +67,9 @@ class Evaluation:
         )
 
     def begin(self, episodes: int) -> Cursor:
-        first, world = jnp.int32(0), self.state.world
+        world = self.state.world
+        # Under a wrapper, an episode that training left open is played out first, and does not count.
+        first = -jnp.int32(self.problem.carries_over & (world.episode.steps > 0))
         position = self._start(first, View(world.obs, world.env_state))
         return Cursor(jnp.bool(False), jnp.full(episodes, jnp.nan, jnp.float32), first, position)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from csrl_jax.base.errors import InputError, check_choice, check_count
 from csrl_jax.deployment import Budget
@@ -23,6 +24,8 @@ from csrl_jax.selection.protocol import Selector
 from csrl_jax.selection.randomised import Randomised
 from csrl_jax.selection.ucb import UCB
 
+UNLIMITED = 2**31 - 1
+"""The `episodes` of a run that only its steps limit."""
 _EXAMPLES = {
     "learner": "DoubleDQN()",
     "selector": "UCB()",
@@ -43,6 +46,7 @@ class Method:
         only: the names of the restrictions to use, instead of all of them.
         eliminate: false keeps every restriction active, which is SSBAS.
         auto: the default learner is `AutoDQN`, and the default selector `Randomised`.
+        episodes, steps, parallel: as in `sweep`.
     """
 
     only: tuple[str, ...] | None = None
@@ -53,6 +57,8 @@ class Method:
     episodes: int | None = None
     budget: Budget | None = None
     auto: bool = False
+    steps: int | None = None
+    parallel: int | None = None
 
 
 Methods = Iterable[str] | Mapping[str, Method] | None
@@ -73,6 +79,13 @@ class Run(NamedTuple):
     restrictions: Restrictions
     settings: Settings
     episodes: int
+    steps: int | None = None
+    parallel: int = 1
+
+    @property
+    def goal(self) -> np.ndarray:
+        """`int32[2]`: the episodes and the steps in all, as a chunk takes them."""
+        return np.array([self.episodes, self.steps or -1], np.int32)
 
     @property
     def seed(self) -> int:
@@ -82,6 +95,11 @@ class Run(NamedTuple):
         return ", ".join(
             [self.method, *(f"{key}={value}" for key, value in self.point.items()), f"seed {self.seed}"]
         )
+
+
+def reached(goal: np.ndarray, episodes: ArrayLike, steps: ArrayLike, parallel: int) -> np.ndarray:
+    """Whether runs with these counts are finished, given each one's `Run.goal`. None passes its steps."""
+    return (goal[..., 0] <= episodes) | ((goal[..., 1] >= 0) & (goal[..., 1] - parallel < steps))
 
 
 def fill(method: Method, defaults: Method) -> Method:
@@ -257,10 +275,15 @@ def make_runs(
     runs = []
     for m, (name, method) in enumerate(methods.items()):
         subset = restrictions if method.only is None else restrictions.only(*method.only)
+        limits = (
+            int(method.episodes or UNLIMITED),
+            method.steps and int(method.steps),
+            int(method.parallel or 1),
+        )
         for place in itertools.product(*(range(len(values)) for values in grid.values())):
             point = {key: values[i] for (key, values), i in zip(grid.items(), place, strict=True)}
             settings = make_settings(override(method, point), 0, return_range)
             for s, seed in enumerate(seeds):
                 seeded = settings._replace(seed=np.asarray(seed, np.uint32))
-                runs.append(Run((m, *place, s), name, point, subset, seeded, method.episodes or 0))
+                runs.append(Run((m, *place, s), name, point, subset, seeded, *limits))
     return runs

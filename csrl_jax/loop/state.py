@@ -189,6 +189,10 @@ class Record(NamedTuple):
             [*scalars.T, loss, q, *((drawn[:, 0], drawn[:, 1:]) if drawn.shape[1] else ((), ()))]
         )
 
+    def steps(self) -> np.ndarray:
+        """`int64[E]`: the run's steps when each episode was counted, from all its records so far."""
+        return np.cumsum(self.length, dtype=np.int64)
+
     def row(self) -> Array:
         return jnp.concatenate([jnp.asarray(x).astype(jnp.float32).ravel() for x in self])
 

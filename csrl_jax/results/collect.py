@@ -53,7 +53,10 @@ def label(value: Any) -> Any:
 
 
 class Collector:
-    """Fills the arrays that `docs/reference/formats.md` describes, one run at a time."""
+    """Fills the arrays that `docs/reference/formats.md` describes, one run at a time.
+
+    They start with room for `episodes`, and grow to the longest run.
+    """
 
     def __init__(
         self,
@@ -82,6 +85,7 @@ class Collector:
             "policy_value": (by_episode, np.float32("nan")) if problem.policy_value else None,
             "delta": (by_episode, np.float32("nan")),
             "length": (by_episode, np.int32(0)),
+            "step": (by_episode, np.int64(0)),
             "chosen": (by_episode, np.int16(-1)),
             "switches": (by_episode, np.int32(0)) if any(planners) else None,
             "deployment": (by_episode, np.int32(0)) if budgeted else None,
@@ -97,11 +101,17 @@ class Collector:
             "failure": (run, np.array("", object)),
         }
         self._dims = {name: entry[0] for name, entry in layout.items() if entry}
-        self._arrays: dict[str, Any] = {
-            name: np.full([len(self._coords[dim]) for dim in entry[0]], entry[1])
-            for name, entry in layout.items()
-            if entry
-        }
+        self._blanks = {name: entry[1] for name, entry in layout.items() if entry}
+        self._arrays = {name: self._blank(name) for name in self._dims}
+
+    def _blank(self, name: str) -> np.ndarray:
+        return np.full([len(self._coords[dim]) for dim in self._dims[name]], self._blanks[name])
+
+    def _grow(self, episodes: int) -> None:
+        self._coords["episode"] = np.arange(1, episodes + 1)
+        for name in (name for name, dims in self._dims.items() if "episode" in dims):
+            old, self._arrays[name] = self._arrays[name], self._blank(name)
+            self._arrays[name][tuple(map(slice, old.shape))] = old
 
     def add(self, output: RunOutput) -> None:
         run, record, played = (
@@ -109,10 +119,13 @@ class Collector:
             Record.from_rows(output.rows, len(output.run.restrictions)),
             len(output.rows),
         )
+        if played > len(self._coords["episode"]):
+            self._grow(played)
         place = np.array([self._names.index(name) for name in run.restrictions.names])
         chosen = place[record.chosen.astype(int)]
         mine = {name: array[(*run.place, ...)] for name, array in self._arrays.items() if name != "member"}
         columns = record._asdict() | {"episode_return": record.raw_return, "chosen": chosen}
+        columns["step"] = record.steps()
         for name, array in mine.items():
             if name in ("led", "probability") and not run.settings.is_randomised:
                 continue

@@ -23,7 +23,7 @@ from csrl_jax.results.groups import Group, find, split
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "results.nc"
 
 
@@ -211,4 +211,12 @@ def load(directory: str | os.PathLike[str]) -> Result:
             "it is rebuilt from the checkpoints."
         ) from error
     files.check_version(path, data.attrs.get("format_version"), FORMAT_VERSION)
-    return Result(data)
+    return Result(_from_format_1(data) if data.attrs["format_version"] == 1 else data)
+
+
+def _from_format_1(data: xr.Dataset) -> xr.Dataset:
+    """Its runs played one episode at a time, with no limit on steps."""
+    config, length = json.loads(data.attrs["config"]), data["length"].astype(np.int64)
+    config["steps"] = dict.fromkeys(config["episodes"])
+    step = length.cumsum("episode").where(data["chosen"] >= 0, 0)
+    return data.assign(step=step).assign_attrs(config=json.dumps(config))

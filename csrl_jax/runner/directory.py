@@ -22,7 +22,7 @@ from csrl_jax.rules.check import Samples
 from csrl_jax.rules.sets import Restrictions
 from csrl_jax.runner import own_code
 
-FORMAT_VERSION, _DESCRIPTION_VERSION = 2, 3
+FORMAT_VERSION, _DESCRIPTION_VERSION = 2, 4
 _PROBES = 256
 _KIND, _COPIES, _VOUCHER = "run description", ("run.npz", "run-copy.npz"), "same-sweep"
 _ADVICE = "Nothing was changed. Choose another directory, or restore the settings to go on with this run."
@@ -92,7 +92,8 @@ class RunDirectory:
         if stored is not None:
             if not arrays:  # a result's configuration holds more than the identity
                 stored = {key: stored[key] for key in identity if key in stored}
-            own.check_settings(stored, refuse)
+            methods = {name: {"parallel": 1} | method for name, method in stored["methods"].items()}
+            own.check_settings(stored | {"methods": methods}, refuse)  # before format 4, none had `parallel`
         if arrays := migrations.fingerprint(arrays):
             probes = trees.from_arrays(arrays, {"probes": probes}, self.path)["probes"]
             own.check_functions(arrays, probes, refuse)
@@ -133,9 +134,12 @@ class RunDirectory:
         arrays, _ = files.load_arrays(path, "checkpoint", FORMAT_VERSION, advice)
         if arrays["rows"].shape[1:] != (Record.width(len(run.restrictions), run.settings),):
             raise InputError(f"{path} holds records of another shape than this run's. {advice}")
-        if len(arrays["rows"]) > run.episodes:
-            raise InputError(
-                f"{self.path} already holds {len(arrays['rows'])} episodes of {run}, more than the "
-                f"{run.episodes} asked for. A run can be extended but not shortened. {_ADVICE}"
-            )
-        return trees.from_arrays(upgrade(migrations.checkpoint(arrays), like), like, path), arrays["rows"]
+        arrays = upgrade(migrations.checkpoint(arrays), like)
+        state, rows = trees.from_arrays(arrays, like, path), arrays["rows"]
+        for unit, held, limit in (("episodes", len(rows), run.episodes), ("steps", state.steps, run.steps)):
+            if limit is not None and held > limit:
+                raise InputError(
+                    f"{self.path} already holds {held} {unit} of {run}, more than the "
+                    f"{limit} asked for. A run can be extended but not shortened. {_ADVICE}"
+                )
+        return state, rows

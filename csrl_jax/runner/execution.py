@@ -8,6 +8,8 @@ from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Protocol
 
+import numpy as np
+
 from csrl_jax.base import contexts
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.resources import cores
@@ -126,13 +128,16 @@ def estimate_seconds(plan: Plan, executor: Executor, evaluate: int, probe_second
     pace = {}
     for program, runs in dict(plan.batches).items():
         executor.prepare(program, evaluate)
-        job, spent, seconds = make_job(runs, [None] * len(runs), 0, checkpoints=False), 0.0, 0.0
-        pace[program] = 0.0
+        job, spent = make_job(runs, [None] * len(runs), 0, checkpoints=False), 0.0
+        # For episodes and for steps: the seconds that each took lately, and those since the last.
+        pace[program], seconds, steps = np.full(2, np.inf), np.zeros(2), 0
         with contextlib.closing(executor.play(program, job)) as chunks:
             for chunk in chunks:
-                spent, seconds = spent + chunk.seconds, seconds + chunk.seconds
-                if episodes := sum(map(len, chunk.rows)):
-                    pace[program], seconds = seconds * len(runs) / episodes, 0.0
-                    if spent > probe_seconds:
-                        break
-    return sum(pace[program] * runs[0].episodes for program, runs in plan.batches) / plan.slots
+                new = np.array([sum(map(len, chunk.rows)), sum(chunk.steps) - steps]) / len(runs)
+                spent, seconds, steps = spent + chunk.seconds, seconds + chunk.seconds, sum(chunk.steps)
+                np.divide(seconds, new, out=pace[program], where=new > 0)
+                seconds[new > 0] = 0
+                if spent > probe_seconds and (new[0] or runs[0].steps):
+                    break
+    times = [min(pace[x] * (runs[0].episodes, runs[0].steps or np.inf)) for x, runs in plan.batches]
+    return sum(filter(np.isfinite, times)) / plan.slots

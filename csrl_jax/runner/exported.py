@@ -30,6 +30,7 @@ class ExportedProgram(NamedTuple):
     native: bool
     evaluation: tuple[bytes, bytes] | None
     batch: int | None
+    parallel: int
     progress: tuple[int, ...]
 
 
@@ -37,7 +38,7 @@ def pack(program: Program, platform: str, evaluate: int) -> ExportedProgram:
     """Trace a program for `platform`, which this machine need not have."""
     settings: Any = jax.tree.structure(program.example)
     state: Any = jax.tree.structure(program.state_spec)
-    *trees, episodes, rounds = program.chunk()[1]
+    *trees, goal, rounds = program.chunk()[1]
     allowed = [jax.export.DisabledSafetyCheck.custom_call(build.TARGET)]
 
     def export(function: Callable[..., Any], *specs: Any) -> bytes:
@@ -74,12 +75,13 @@ def pack(program: Program, platform: str, evaluate: int) -> ExportedProgram:
     return ExportedProgram(
         init=export(init, run[0]),
         chunks=tuple(
-            (size, export(functools.partial(chunk, size), *map(jax.tree.leaves, trees), episodes, rounds))
+            (size, export(functools.partial(chunk, size), *map(jax.tree.leaves, trees), goal, rounds))
             for size in program.stack_sizes
         ),
         native=program.native,
         evaluation=evaluation() if evaluate else None,
         batch=program.layout.batch,
+        parallel=program.parallel,
         progress=program.progress(state.unflatten(range(state.num_leaves))),
     )
 
@@ -100,7 +102,7 @@ class ImportedProgram:
                 "kernel. Give it a C++ compiler, or start the sweep again to go on without the kernel."
             )
         options, chunks = compiler_options(), dict(exported.chunks)
-        self.stack_sizes = tuple(chunks)
+        self.stack_sizes, self.parallel = tuple(chunks), exported.parallel
         self.layout, self._places = Layout(exported.batch), exported.progress
         self.start = _load(exported.init)
         self._chunk = functools.cache(
@@ -112,9 +114,9 @@ class ImportedProgram:
             )
 
     def advance(
-        self, settings: Any, states: Any, episodes: Any, rounds: int, size: int | None
+        self, settings: Any, states: Any, goals: Any, rounds: int, size: int | None
     ) -> tuple[Any, Any]:
-        return self._chunk(size or self.stack_sizes[0])(settings, states, episodes, np.int32(rounds))
+        return self._chunk(size or self.stack_sizes[0])(settings, states, goals, np.int32(rounds))
 
     def progress(self, states: list[Any]) -> tuple[Any, ...]:
         return tuple(states[place] for place in self._places)

@@ -38,7 +38,7 @@ class Layout:
         return NamedSharding(Mesh(np.array(self.devices), (_DEVICES,)), PartitionSpec(_DEVICES))
 
     def spread(self, chunk: Callable[..., Any]) -> Callable[..., Any]:
-        """`chunk(settings, state, episodes, rounds)` for a batch. All runs share `rounds`.
+        """`chunk(settings, state, goal, rounds)` for a batch. All runs share `rounds`.
 
         Runs consult each other only within a `vmap`, so each device's loop runs on its own.
         """

@@ -23,6 +23,7 @@ class Update:
         restrictions: the names of its K restrictions, which `chosen`, `loss` and `q` follow.
         episode: `int[E]`, counted from 1. `episode_return`, `chosen` and `delta` match it.
         loss, q: `float[E, K]`.
+        steps: the run's environment steps so far.
     """
 
     method: str
@@ -35,6 +36,7 @@ class Update:
     delta: np.ndarray
     loss: np.ndarray
     q: np.ndarray
+    steps: int
 
 
 class Monitor:
@@ -55,21 +57,22 @@ class Monitor:
             speed_estimate_period=120,
             disable=not show,
         )
-        self._total = sum(weight(run) * run.episodes for run in runs)
+        self._total = sum(map(weight, runs))
         self._task = self.bar.add_task(title, total=self._total)
         self._callback, self._lock = callback, threading.Lock()
-        self._seen: dict[tuple[int, ...], int] = {}
+        self._seen: dict[tuple[int, ...], tuple[int, float]] = {}
 
-    def report(self, run: Run, before: int, rows: np.ndarray, played: bool) -> None:
+    def report(self, run: Run, before: int, rows: np.ndarray, steps: int, played: bool) -> None:
         with self._lock:
-            seen = self._seen.get(run.place, 0)  # a batch that is run again repeats episodes
+            seen, done = self._seen.get(run.place, (0, 0.0))  # a batch that is run again repeats episodes
             before, rows = max(before, seen), rows[max(0, seen - before) :]
-            self._seen[run.place] = before + len(rows)
+            share = max(done, (before + len(rows)) / run.episodes, steps / (run.steps or np.inf))
+            self._seen[run.place] = before + len(rows), share
             if not played:  # restored work shortens the job, and says nothing about its pace
-                self._total -= weight(run) * len(rows)
+                self._total -= weight(run) * (share - done)
                 self.bar.update(self._task, total=self._total)
                 return
-            self.bar.advance(self._task, weight(run) * len(rows))
+            self.bar.advance(self._task, weight(run) * (share - done))
             if self._callback and len(rows):
                 record = Record.from_rows(rows, len(run.restrictions))
                 update = Update(
@@ -83,6 +86,7 @@ class Monitor:
                     delta=record.delta,
                     loss=record.loss,
                     q=record.q,
+                    steps=steps,
                 )
                 self._callback(update)
 

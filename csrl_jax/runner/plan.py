@@ -14,7 +14,7 @@ from csrl_jax.base import contexts, trees, xla
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.resources import cores, device_bytes, gibibytes, host_bytes
 from csrl_jax.learners.protocol import is_shared
-from csrl_jax.loop.methods import Run
+from csrl_jax.loop.methods import UNLIMITED, Run
 from csrl_jax.loop.problem import Problem
 from csrl_jax.loop.state import Record
 from csrl_jax.native import build
@@ -25,8 +25,11 @@ _COPIES = 3
 """A run's state is held this many times at worst: itself, a copy that XLA makes, and a checkpoint."""
 _LAUNCH_BYTES = 2**29
 """A GPU updates about this many bytes in the time that it takes to launch one step's hundred kernels."""
+_USUAL_LENGTH = 100
+"""A guess at an episode's steps, which only weighs a run limited by steps against one that is not."""
 _ADVICE = (
-    "Use fewer seeds, episodes or grid points, or a smaller replay_size or network. Nothing was started."
+    "Use fewer seeds, episodes, steps or grid points, or a smaller parallel, replay_size or network. "
+    "Nothing was started."
 )
 
 
@@ -61,9 +64,19 @@ def local_capacity(vectorised: bool, kept: int) -> Capacity:
     return Capacity(backend, devices, 1, min(share, device_bytes() or share), pooled=False)
 
 
+def fewest_episodes(problem: Problem, runs: Sequence[Run]) -> int:
+    """The episodes that results must hold for each run, even if all of them last to the time limit."""
+    longest = max(1, int(min(getattr(problem.params, "max_steps_in_episode", UNLIMITED), UNLIMITED)))
+    return max(min(run.episodes, run.steps // longest) if run.steps else run.episodes for run in runs)
+
+
+def _episode_bytes(curves: int) -> int:
+    return 4 * (len(Record._fields) + curves)
+
+
 def results_bytes(runs: int, episodes: int, curves: int) -> int:
     """Check that a sweep's results fit in memory. `curves` is the number of per-learner columns."""
-    size = runs * (episodes * 4 * (len(Record._fields) + curves) + 2**12)
+    size = runs * (episodes * _episode_bytes(curves) + 2**12)
     if size > (available := host_bytes()):
         raise InputError(
             f"The results of {runs:,} runs of {episodes:,} episodes need {gibibytes(size)} of memory, "
@@ -74,11 +87,15 @@ def results_bytes(runs: int, episodes: int, curves: int) -> int:
 
 @dataclass(frozen=True)
 class Plan:
-    """Batches in the order in which they start, how many run at once, and their memory in all."""
+    """Batches in the order in which they start, how many run at once, and their memory in all.
+
+    `room` is the most episodes per run whose results would fit in the memory that is left.
+    """
 
     batches: list[tuple[Program, list[Run]]]
     slots: int
     memory: int
+    room: int
 
     @property
     def programs(self) -> list[Program]:
@@ -104,10 +121,9 @@ class Plan:
 
 
 def weight(run: Run) -> float:
-    """The rough cost of one of the run's episodes, to order the work and to estimate the time left."""
-    if is_shared(run.settings.learner):
-        return 4.0
-    return 2.0 + float((~run.restrictions.single_action).sum())
+    """The rough cost of a whole run, to order the work and to estimate the time left."""
+    learners = 2 if is_shared(run.settings.learner) else (~run.restrictions.single_action).sum()
+    return (2.0 + float(learners)) * min(run.episodes, (run.steps or math.inf) / _USUAL_LENGTH)
 
 
 def batch_bytes(program: Program, limit: float = math.inf) -> int:
@@ -169,19 +185,25 @@ def make_plan(
     groups = defaultdict(list)
     for run in runs:
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves(run.settings))
-        groups[run.restrictions, jax.tree.structure(run.settings), shapes].append(run)
+        groups[run.restrictions, jax.tree.structure(run.settings), shapes, run.parallel].append(run)
 
     curves = max(
         (2 * (not run.settings.learner.traits.plans) + run.settings.is_randomised) * len(run.restrictions)
         for run in runs
     )
-    kept = results_bytes(len(runs), max(run.episodes for run in runs), curves)
+    episodes = fewest_episodes(problem, runs)
+    kept = results_bytes(len(runs), episodes, curves)
     capacity = measure(batch is not None, kept)
     batches, largest = [], 0
     for members in groups.values():
         first, vectorised = members[0], batch is not None or capacity.backend != "cpu"
         program = Program(
-            problem, first.restrictions, first.settings, 1 if vectorised else None, capacity.kernel
+            problem,
+            first.restrictions,
+            first.settings,
+            1 if vectorised else None,
+            capacity.kernel,
+            first.parallel,
         )
         parts = _vectorised(program, members, batch, capacity) if vectorised else [(program, members)]
         for program, part in parts:
@@ -193,6 +215,8 @@ def make_plan(
                 )
             largest = max(largest, needed)
             batches += [(program, part[i : i + width]) for i in range(0, len(part), width)]
-    batches.sort(key=lambda item: -weight(item[1][0]) * item[1][0].episodes)
+    batches.sort(key=lambda item: -weight(item[1][0]))
     slots = min(capacity.slots, len(batches), capacity.memory // largest if capacity.pooled else len(batches))
-    return Plan(batches, slots, kept + slots * largest * max(1, len(capacity.devices)))
+    working = slots * largest * max(1, len(capacity.devices))
+    spare = max(0, host_bytes() - kept - working * capacity.pooled)
+    return Plan(batches, slots, kept + working, episodes + spare // (len(runs) * _episode_bytes(curves)))

@@ -37,7 +37,9 @@ class Program:
         example: Settings,
         batch: int | None,
         kernel: Callable[[], bool] = build.is_available,
+        parallel: int = 1,
     ):
+        self.parallel = parallel
         self.problem, self.restrictions, self.example = (
             problem.seen_by(example.learner),
             restrictions,
@@ -82,7 +84,7 @@ class Program:
         return accelerator.stack_sizes(self.example, self.restrictions)
 
     def chunk(self, stack_size: int | None = None) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """The function `(settings, state, episodes, rounds) -> (state, log)`, and its argument types."""
+        """The function `(settings, state, goal, rounds) -> (state, log)`, and its argument types."""
 
         @contexts.true_float32()
         def advance(settings: Settings, *arguments: Any) -> Any:
@@ -94,9 +96,9 @@ class Program:
                 settings = settings._replace(learner=native.on_kernel(settings.learner))
             return cpu.Driver(self._episodes(settings)).run(*arguments)
 
-        count = jax.ShapeDtypeStruct((), jnp.int32)
+        goal, count = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(2,), ()])
         return self.layout.spread(advance), (
-            *self.layout.specs((self.example, self.state_spec, count)),
+            *self.layout.specs((self.example, self.state_spec, goal)),
             count,
         )
 
@@ -129,10 +131,10 @@ class Program:
         return self.compile()[0](settings)
 
     def advance(
-        self, settings: Any, states: Any, episodes: Any, rounds: int, stack_size: int | None = None
+        self, settings: Any, states: Any, goals: Any, rounds: int, stack_size: int | None = None
     ) -> tuple[Any, Any]:
         """One chunk for a batch made by `join`. `states` is consumed."""
-        return self.compile(stack_size)[1](settings, states, episodes, np.int32(rounds))
+        return self.compile(stack_size)[1](settings, states, goals, np.int32(rounds))
 
     def join(self, runs: Sequence[Any]) -> Any:
         return self.layout.join(runs)

@@ -1,5 +1,6 @@
 """A sweep's arguments, checked before anything is compiled."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -10,11 +11,11 @@ from typing import Any
 from csrl_jax.base import scaling, trees
 from csrl_jax.base.errors import InputError, check_count, check_range
 from csrl_jax.base.inputs import as_path
-from csrl_jax.loop.effects import Effects
+from csrl_jax.loop.effects import PARTS, Effects
 from csrl_jax.loop.methods import Method, Run, grid_axes, make_runs, resolve, seed_numbers
 from csrl_jax.loop.problem import Problem
 from csrl_jax.rules.sets import Restrictions, as_restrictions
-from csrl_jax.runner.plan import results_bytes
+from csrl_jax.runner.plan import fewest_episodes, results_bytes
 
 _ADDRESS = re.compile(r"([\w.-]+|\[[\da-fA-F:]+\]):(?P<port>\d{1,5})")
 
@@ -47,9 +48,7 @@ class Request:
             check_range("return_range", given.return_range)
         params = env.default_params if given.env_params is None else given.env_params
         scale = scaling.as_function(given.scale_observation)
-        shared = Method(
-            None, True, given.learner, given.selector, given.elimination, given.episodes, given.budget
-        )
+        shared = Method(**{key: arguments[key] for key in (*PARTS, "episodes", "steps", "parallel")})
         grid = grid_axes(given.grid)
         stored = given.out is not None and (as_path(given.out) / "checkpoints").exists()
         methods = resolve(
@@ -70,15 +69,21 @@ class Request:
             return_range=given.return_range,
         )
         for method in request.methods.values():
-            check_count("episodes", method.episodes)
-        results_bytes(request.size, max(request.episodes.values()), 0)
-        for run in replace(request, seeds=request.seeds[:1]).runs():
-            run.settings.learner.check_task(env, params, run.episodes)
+            _check_length(method)
+        results_bytes(request.size, 0, 0)
+        runs = replace(request, seeds=request.seeds[:1]).runs()
+        results_bytes(request.size, fewest_episodes(request.problem, runs), 0)
+        for run in runs:
+            _check_task(request.problem, run)
         return request
 
     @property
-    def episodes(self) -> dict[str, int]:
-        return {name: int(method.episodes or 0) for name, method in self.methods.items()}
+    def limits(self) -> dict[str, dict[str, int | None]]:
+        """The `episodes` and the `steps` of each method. None is no limit."""
+        return {
+            unit: {name: (x := getattr(method, unit)) and int(x) for name, method in self.methods.items()}
+            for unit in ("episodes", "steps")
+        }
 
     @property
     def size(self) -> int:
@@ -105,11 +110,34 @@ class Request:
                 "return_range": self.return_range,
                 "policy_value": self.problem.policy_value is not None,
                 "method_names": list(self.methods),
-                "methods": {name: replace(method, episodes=None) for name, method in self.methods.items()},
+                "methods": {name: replace(x, episodes=None, steps=None) for name, x in self.methods.items()},
                 "grid": list(self.grid.items()),
                 "unused": Effects(self.methods, self.rules, self.grid).unused_paths(),
             }
         )
+
+
+def _check_length(method: Method) -> None:
+    if method.episodes is None and method.steps is None:
+        raise InputError("Say how long to train, with `episodes`, `steps` or both.")
+    check_count("parallel", method.parallel)
+    for unit, limit in (("episodes", method.episodes), ("steps", method.steps)):
+        if limit is not None:
+            check_count(unit, limit)
+            if limit < (method.parallel or 1):
+                raise InputError(f"{unit} must be at least parallel ({method.parallel:,}), not {limit:,}.")
+
+
+def _check_task(problem: Problem, run: Run) -> None:
+    """The learner must suit as many episodes as the run could play, were each a single step."""
+    check = functools.partial(run.settings.learner.check_task, problem.env, problem.params)
+    if run.steps is None or run.episodes <= run.steps:
+        return check(run.episodes)
+    check(1)
+    try:
+        check(run.steps)
+    except InputError as error:
+        raise InputError(f"{error} {run.steps:,} steps could be that many. Limit `episodes` too.") from None
 
 
 def _layers(env: Any) -> dict[str, Any]:

@@ -42,7 +42,9 @@ def sweep(
     env: Any,
     rules: Restrictions | None = None,
     *,
-    episodes: int,
+    episodes: int | None = None,
+    steps: int | None = None,
+    parallel: int = 1,
     seeds: int | Sequence[int] = 5,
     env_params: Any = None,
     learner: Learner | None = None,
@@ -72,7 +74,9 @@ def sweep(
     Args:
         env: a gymnax environment with discrete actions.
         rules: from `restrictions`; by default only `U`.
-        episodes: per run.
+        episodes: per run. Give this, `steps` or both: a run ends at whichever it reaches first.
+        steps: environment steps per run. Results are then summarised and plotted over steps.
+        parallel: the episodes that each run plays side by side. They share its learners.
         seeds: a count, or the seeds' numbers. A seed's randomness depends on its number alone.
         env_params: by default the environment's own.
         learner: by default `AutoDQN()` for the method `auto`, and `DoubleDQN()` for the others.
@@ -91,7 +95,7 @@ def sweep(
             A policy that depends on the episode's step is called as `policy(obs, step)`.
         evaluate: greedy episodes to play with each learner after training.
         out: a directory for checkpoints and results. The same call resumes there, and one with
-            more episodes or seeds extends the run.
+            more episodes, steps or seeds extends the run.
         name: a title for the progress bar, plots and reports.
         batch: runs per `vmap`, on each device. By default a CPU gives each run a core, and an
             accelerator takes as many as fit.
@@ -142,17 +146,14 @@ def sweep(
             problem,
             {"method_name": list(request.methods), **request.grid, "seed": request.seeds},
             rules.names,
-            episodes=max(request.episodes.values()),
+            episodes=max(0 if run.steps else run.episodes for run in runs),
             learners=[method.learner for method in request.methods.values()],
             evaluated=evaluate > 0,
             randomised=any(run.settings.is_randomised for run in runs),
             budgeted=any(method.budget for method in request.methods.values()),
         )
-        outputs = []
-        with (
-            monitor.bar,
-            contextlib.closing(execute(plan, executor, Worker(directory, evaluate, monitor.report))) as ends,
-        ):
+        outputs, worker = [], Worker(directory, evaluate, monitor.report, plan.room)
+        with monitor.bar, contextlib.closing(execute(plan, executor, worker)) as ends:
             for output in ends:
                 collector.add(output)
                 outputs.append(output._replace(rows=output.rows[:0].copy()))
@@ -163,7 +164,7 @@ def sweep(
         config = identity | {
             "name": name,
             "order": sorted(rules.order or ()),
-            "episodes": request.episodes,
+            **request.limits,
             "seeds": list(request.seeds),
             "evaluate": int(evaluate),
             "warnings": [*map(str, findings), *told],
@@ -195,16 +196,19 @@ def _check_keeps_results(path: Path, request: Request, evaluate: int) -> None:
     """Refuse a sweep whose results would replace stored ones that hold more."""
     if not (path / FILE_NAME).exists():
         return
-    stored, advice = load(path).config, "Nothing was changed. Ask for as much, or choose another directory."
+    result, advice = load(path), "Nothing was changed. Ask for as much, or choose another directory."
+    stored, counted = result.config, result.data["step"]
     if lost := set(stored["seeds"]) - set(request.seeds):
         raise InputError(
             f"{path} holds results for seeds {sorted(lost)}, which this run leaves out. {advice}"
         )
-    for method, episodes in stored["episodes"].items():
-        if episodes > request.episodes[method]:
-            raise InputError(
-                f"{path} holds {episodes} episodes of {method!r}. "
-                f"A run can be extended but not shortened. {advice}"
-            )
+    for unit, reach in (("episodes", (counted > 0).sum("episode")), ("steps", counted)):
+        for method, limit in request.limits[unit].items():
+            held = stored[unit][method] or reach.sel(method_name=method).values.max(initial=0)
+            if limit is not None and held > limit:
+                raise InputError(
+                    f"{path} holds {held} {unit} of {method!r}. "
+                    f"A run can be extended but not shortened. {advice}"
+                )
     if stored["evaluate"] and not evaluate:
         raise InputError(f"{path} holds results with evaluate={stored['evaluate']}. {advice}")

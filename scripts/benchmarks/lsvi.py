@@ -51,7 +51,7 @@ def _ours(problem: Problem, method: Method, episodes: int) -> list[float]:
     for goal in (episodes, 10 * episodes):
         start, state = time.process_time(), program.start(settings)
         while jax.device_get(state.bandit).episodes < goal:
-            state, _ = program.advance(settings, state, np.int32(goal), 2**30)
+            state, _ = program.advance(settings, state, np.array([goal, -1], np.int32), 2**30)
         rates.append(goal / (time.process_time() - start))
     return rates
 

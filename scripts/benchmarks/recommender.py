@@ -36,7 +36,7 @@ def measure(episodes: int = EPISODES) -> dict[str, float]:
     def ours(goal: int) -> float:
         start, state = time.process_time(), program.start(settings)
         while (played := np.asarray(state.bandit.tally.uses).sum()) < goal and not state.status:
-            state, _ = program.advance(settings, state, np.int32(goal), 2**30)
+            state, _ = program.advance(settings, state, np.array([goal, -1], np.int32), 2**30)
         return float(played) / (time.process_time() - start)
 
     rates = {"ours": ours(episodes), "ours_10x": ours(10 * episodes)}

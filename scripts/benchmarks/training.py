@@ -20,7 +20,7 @@ from scripts.benchmarks import apart, matched
 from scripts.benchmarks.work import Sizes
 
 _TASKS = {"education": education.task, "hiv": hiv.task, "lander": lander.task}
-_FOREVER = np.int32(2**30)
+_FOREVER = np.array([2**30, -1], np.int32)
 _CHUNK_SECONDS = 0.5
 
 

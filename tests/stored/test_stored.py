@@ -52,6 +52,10 @@ def test_results_open(name, root):
     assert_numbers(result, expected("sweeps", name)["stored"])
     assert set(result.config["episodes"].values()) == {cases.STORED}
     assert len(result.to_frame()) == result.data["episode_return"].size
+    assert result.data.attrs["format_version"] == 1 and set(result.config["steps"].values()) == {None}
+    step = result.data["step"]
+    assert step.dtype == np.int64 and step.dims == result.data["length"].dims
+    np.testing.assert_array_equal(np.diff(step, prepend=0), result.data["length"])
 
 
 @pytest.mark.parametrize("name", SWEEPS)

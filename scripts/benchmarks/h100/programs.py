@@ -156,7 +156,7 @@ def _measure_planners(program: Program, runs: list[Run], module: Module) -> tupl
     """The lengths of the loops in the runs' first rounds, and the mean steps that a run takes in a round."""
     settings = program.join([run.settings for run in runs])
     states = jax.jit(jax.vmap(program.init))(settings)
-    arguments = settings, states, jnp.full(len(runs), runs[0].episodes), jnp.int32(_PLANNER_ROUNDS)
+    arguments = settings, states, jnp.array([run.goal for run in runs]), jnp.int32(_PLANNER_ROUNDS)
     counter = Counter(program.chunk()[0], *arguments)
     states, _ = counter(*arguments)
     return counter.lengths(), float(np.mean(states.steps)) / counter.runs(module.site(module.outer_loop))

@@ -15,6 +15,7 @@ UPDATE = Update(
     delta=np.float32([np.nan, 0.5]),
     loss=np.float32([[0, 1], [2, 3]]),
     q=np.float32([[0, 4], [0, 6]]),
+    steps=40,
 )
 
 

@@ -98,6 +98,8 @@ def contents(directory):
         ),
         ({"seeds": 1}, r"seeds \[1\], which this run leaves out"),
         ({"episodes": 30}, "extended but not shortened"),
+        ({"episodes": None, "steps": 70}, r"holds \d+ steps of 'csrl'. A run can be extended but not"),
+        ({"parallel": 2}, "methods.csrl.parallel is 1 there and 2 here"),
     ],
 )
 def test_another_configuration_is_refused_and_loses_nothing(finished, change, message):
@@ -164,6 +166,12 @@ def test_a_non_finite_return_is_named():
         ({"learner": "rainbow"}, "must be an instance"),
         ({"learner": csrl.UCB()}, "UCB must subclass csrl_jax.learners.Learner"),
         ({"episodes": 0}, "episodes must be"),
+        ({"episodes": None}, "`episodes`, `steps` or both"),
+        ({"steps": 2**31}, r"steps must be a whole number from 1 to 2\*\*31 - 1"),
+        ({"parallel": 0}, "parallel must be a whole number"),
+        ({"parallel": 61}, r"episodes must be at least parallel \(61\), not 60"),
+        ({"parallel": 8, "steps": 7}, r"steps must be at least parallel \(8\), not 7"),
+        ({"seeds": 10**4, "episodes": None, "steps": 2**30}, "GiB of memory"),
         ({"seeds": [1, 1]}, "different numbers"),
         ({"return_range": (1, 0)}, "low < high"),
         ({"seeds": 10**6, "episodes": 10**6}, "GiB of memory"),
