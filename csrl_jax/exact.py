@@ -1,11 +1,12 @@
 """Exact values in a finite MDP, by dynamic programming, so that regret needs no sampling."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array, lax
 from scipy import sparse
 
@@ -77,7 +78,7 @@ def _matrix(model: _Model) -> sparse.csr_array:
     return sparse.csr_array(entries, shape=(size * actions, size))
 
 
-def stochastic_value(params: Params, probabilities: Any) -> float:
+def stochastic_value(params: Params, probabilities: npt.ArrayLike) -> float:
     """The expected return of a policy that may choose at random, in float64.
 
     Args:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # importing gymnax takes seconds
     from gymnax.environments.environment import Environment, EnvParams
@@ -29,6 +29,6 @@ def factory(name: str) -> Callable[..., tuple[Environment, EnvParams]]:
     return importlib.import_module(f"envs_jax.{_MODULES[name]}").make
 
 
-def make(name: str, **options: Any) -> tuple[Environment, EnvParams]:
+def make(name: str, **options: object) -> tuple[Environment, EnvParams]:
     """Return `(env, params)` for the named environment. `HIV-v0` takes the option `group`."""
     return factory(name)(**options)

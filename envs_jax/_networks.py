@@ -21,7 +21,7 @@ def network_values(weights: Mapping[str, Any], obs: jax.Array) -> jax.Array:
     if weights["kernel0"].ndim == 2:
         return network_values({name: array[None] for name, array in weights.items()}, obs)[..., 0, :]
 
-    def forward(product: Callable[[jax.Array, Any], jax.Array], x: jax.Array) -> jax.Array:
+    def forward(product: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array) -> jax.Array:
         for i in range(_NUM_LAYERS):
             x = product(jnp.maximum(x, 0) if i else x, weights[f"kernel{i}"]) + weights[f"bias{i}"]
         return x
@@ -30,7 +30,7 @@ def network_values(weights: Mapping[str, Any], obs: jax.Array) -> jax.Array:
     return xla.by_platform(jnp.expand_dims(obs, -2), cpu=cpu, accelerator=accelerator)
 
 
-def _matmul(x: jax.Array, kernel: Any) -> jax.Array:
+def _matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """A CPU is fastest at one plain product where the input is shared, and otherwise at rows of weights."""
     if x.shape[-2] == 1:
         side_by_side = kernel.swapaxes(0, 1).reshape(x.shape[-1], -1)
@@ -40,6 +40,6 @@ def _matmul(x: jax.Array, kernel: Any) -> jax.Array:
     return jnp.einsum("...pi,poi->...po", x, kernel.swapaxes(1, 2), precision="highest")
 
 
-def _sum_of_products(x: jax.Array, kernel: Any) -> jax.Array:
+def _sum_of_products(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """XLA fuses this with the bias and the ReLU, so that a layer is one kernel."""
     return jnp.sum(x[..., None] * kernel, axis=-2)

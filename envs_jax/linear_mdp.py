@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from gymnax.environments import environment, spaces
+from jax.typing import ArrayLike
 
 MAX_DIM = 20
 """There are `2 ** (dim - 2)` actions, and planners list them all."""
@@ -33,17 +34,17 @@ class LinearMDPParams(environment.EnvParams):
     delta: float
     signs: Any
 
-    def vector(self, action: Any) -> jax.Array:
+    def vector(self, action: ArrayLike) -> jax.Array:
         """The action as `float[d - 2]`: entry i is +1 where bit i of its number is set, else -1."""
         return jnp.where((action >> jnp.arange(self.signs.shape[1])) & 1, 1.0, -1.0)
 
-    def features(self, obs: Any, action: Any) -> jax.Array:
+    def features(self, obs: ArrayLike, action: ArrayLike) -> jax.Array:
         """`phi(obs, action)`, `float[d]`, in which the reward and the transitions are linear."""
         in_zero = jnp.concatenate([-self.vector(action), jnp.array([1 - self.delta, self.delta])])
         in_one = jnp.concatenate([jnp.zeros(self.signs.shape[1]), jnp.array([self.delta, 1 - self.delta])])
         return jnp.where(obs == 0, in_zero, in_one)
 
-    def chance_of_rising(self, step: Any, action: Any) -> jax.Array:
+    def chance_of_rising(self, step: ArrayLike, action: ArrayLike) -> jax.Array:
         """`P(1 | 0, action)` at `step`: from 0 for the worst action to `2 * delta` for the best."""
         return self.delta * (1 + (self.vector(action) * jnp.asarray(self.signs)[step]).mean())
 
@@ -55,7 +56,7 @@ class LinearMDPParams(environment.EnvParams):
         """State 1 is always worth more than state 0, so the best policy rises as often as it can."""
         return self._value(lambda step: 2 * self.delta)
 
-    def _value(self, rising: Callable[[jax.Array], Any]) -> jax.Array:
+    def _value(self, rising: Callable[[jax.Array], ArrayLike]) -> jax.Array:
         """The expected steps spent in state 1, where `rising(step)` is `P(1 | 0)`."""
 
         def forward(high: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -75,7 +76,7 @@ class HardLinearMDP(environment.Environment[LinearMDPState, LinearMDPParams]):
 
     def step_env(
         self, key: jax.Array, state: LinearMDPState, action: int | float | jax.Array, params: LinearMDPParams
-    ) -> tuple[jax.Array, LinearMDPState, jax.Array, jax.Array, dict[Any, Any]]:
+    ) -> tuple[jax.Array, LinearMDPState, jax.Array, jax.Array, dict[str, jax.Array]]:
         chance = jnp.where(state.index == 0, params.chance_of_rising(state.time, action), 1 - params.delta)
         index = (jax.random.uniform(key) < chance).astype(jnp.int32)
         after = LinearMDPState(time=state.time + 1, index=index)
@@ -85,7 +86,7 @@ class HardLinearMDP(environment.Environment[LinearMDPState, LinearMDPParams]):
         return jnp.int32(0), LinearMDPState(time=jnp.int32(0), index=jnp.int32(0))
 
     def get_obs(
-        self, state: LinearMDPState, params: LinearMDPParams | None = None, key: Any = None
+        self, state: LinearMDPState, params: LinearMDPParams | None = None, key: jax.Array | None = None
     ) -> jax.Array:
         return state.index
 

@@ -1,7 +1,6 @@
 """A user whose ratings and patience depend on how varied the last few films were (Mu et al., 2022)."""
 
 import itertools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -82,8 +81,8 @@ class RecommenderParams(environment.EnvParams):
     """
 
     max_steps_in_episode: int = 500
-    theta: Any = struct.field(default_factory=lambda: np.array(THETA, np.float32))
-    leave: Any = struct.field(default_factory=lambda: np.array(LEAVE, np.float32))
+    theta: np.ndarray = struct.field(default_factory=lambda: np.array(THETA, np.float32))
+    leave: np.ndarray = struct.field(default_factory=lambda: np.array(LEAVE, np.float32))
     noise: float = 0.1
 
     @property
@@ -110,7 +109,7 @@ class Recommender(environment.Environment[RecommenderState, RecommenderParams]):
         state: RecommenderState,
         action: int | float | jax.Array,
         params: RecommenderParams,
-    ) -> tuple[jax.Array, RecommenderState, jax.Array, jax.Array, dict[Any, Any]]:
+    ) -> tuple[jax.Array, RecommenderState, jax.Array, jax.Array, dict[str, jax.Array]]:
         def entry(table: np.ndarray) -> jax.Array:
             return jnp.asarray(table)[state.index, action]
 
@@ -127,7 +126,7 @@ class Recommender(environment.Environment[RecommenderState, RecommenderParams]):
         return state.index, state
 
     def get_obs(
-        self, state: RecommenderState, params: RecommenderParams | None = None, key: Any = None
+        self, state: RecommenderState, params: RecommenderParams | None = None, key: jax.Array | None = None
     ) -> jax.Array:
         return state.index
 

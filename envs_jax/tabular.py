@@ -38,10 +38,10 @@ class TabularParams(environment.EnvParams):
         move_rewards: what each move pays, if that depends on the next state. It broadcasts to `[S, A, S]`.
     """
 
-    transitions: Any
-    rewards: Any
-    start: Any
-    terminal: Any
+    transitions: np.ndarray
+    rewards: np.ndarray
+    start: np.ndarray
+    terminal: np.ndarray
     noise: float = 0.0
     finite_horizon: bool = struct.field(pytree_node=False, default=False)
     move_rewards: Any = None
@@ -80,7 +80,7 @@ class Tabular(environment.Environment[TabularState, TabularParams]):
 
     def step_env(
         self, key: jax.Array, state: TabularState, action: int | float | jax.Array, params: TabularParams
-    ) -> tuple[jax.Array, TabularState, jax.Array, jax.Array, dict[Any, Any]]:
+    ) -> tuple[jax.Array, TabularState, jax.Array, jax.Array, dict[str, jax.Array]]:
         move_key, noise_key = jax.random.split(key)
         if params.transitions is self._params.transitions and self.num_states >= _MANY_STATES:
             successors, chances = (jnp.asarray(table)[state.index, action] for table in self._branches)
@@ -100,7 +100,9 @@ class Tabular(environment.Environment[TabularState, TabularParams]):
         index = _draw(key, jnp.asarray(params.start))
         return index, TabularState(time=jnp.int32(0), index=index)
 
-    def get_obs(self, state: TabularState, params: TabularParams | None = None, key: Any = None) -> jax.Array:
+    def get_obs(
+        self, state: TabularState, params: TabularParams | None = None, key: jax.Array | None = None
+    ) -> jax.Array:
         return state.index
 
     def is_terminated(self, state: TabularState, params: TabularParams) -> jax.Array:

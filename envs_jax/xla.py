@@ -9,6 +9,7 @@ so its form does all the work, masked, in a few kernels.
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
@@ -43,7 +44,7 @@ _accelerator_forms = jax.make_user_context(default_value=False)
 CONTEXTS = (plain, _accelerator_forms)
 
 
-def accelerator_forms(enabled: bool = True) -> Any:
+def accelerator_forms(enabled: bool = True) -> AbstractContextManager[object]:
     """Return a context in which this thread uses the accelerator forms on a CPU too, as tests need to."""
     return _accelerator_forms(enabled)
 
@@ -53,7 +54,7 @@ def forced() -> bool:
     return _accelerator_forms.value
 
 
-def by_platform(*args: Any, cpu: Callable[..., T], accelerator: Callable[..., T]) -> T:
+def by_platform(*args: object, cpu: Callable[..., T], accelerator: Callable[..., T]) -> T:
     """Call the form that suits the device for which the program is compiled."""
     return accelerator(*args) if forced() else lax.platform_dependent(*args, cpu=cpu, default=accelerator)
 
@@ -92,7 +93,7 @@ def one_kernel(function: Callable[..., T], *, may_ignore_arrays: bool = False) -
     each array argument too if `may_ignore_arrays`. The function must use all its other arguments.
     """
 
-    def marked(*args: Any) -> T:
+    def marked(*args: object) -> T:
         if plain.value:
             return function(*args)
         traced, shape = jax.make_jaxpr(function, return_shape=True)(*args)
@@ -100,7 +101,9 @@ def one_kernel(function: Callable[..., T], *, may_ignore_arrays: bool = False) -
             return function(*args)
 
         @jax.jit
-        def kernel(constants: Any, leaves: Any) -> Any:
+        def kernel(
+            constants: list[jax.Array], leaves: list[jax.Array]
+        ) -> tuple[list[jax.Array], list[jax.Array]]:
             guarded = [*constants, *(x for x in leaves if x.ndim and may_ignore_arrays)]
             return jax.core.eval_jaxpr(traced.jaxpr, constants, *leaves), [jnp.ravel(x)[:1] for x in guarded]
 

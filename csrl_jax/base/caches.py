@@ -7,7 +7,6 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import platformdirs
@@ -42,9 +41,9 @@ class _Compilations:
 
     def __init__(self) -> None:
         self._lock, self._users = threading.Lock(), 0
-        self._found: dict[str, Any] = {}
+        self._found: dict[str, object] = {}
 
-    def _set(self, values: dict[str, Any]) -> None:
+    def _set(self, values: dict[str, object]) -> None:
         for name, value in values.items():
             jax.config.update(name, value)
         if values:
@@ -56,7 +55,7 @@ class _Compilations:
             now = jax.config.values
             wanted = now["jax_enable_compilation_cache"] and not xla.plain.value
             if not self._users and now[_FOLDER] is None and wanted:
-                ours: dict[str, Any] = {
+                ours: dict[str, object] = {
                     k: new for k, (default, new) in _SETTINGS.items() if now[k] == default
                 }
                 ours[_FOLDER] = str(directory("programs"))

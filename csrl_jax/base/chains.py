@@ -1,7 +1,7 @@
 """Evaluating a policy whose moves are deterministic, in time logarithmic in the number of steps."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -58,7 +58,7 @@ def _unrolled(times: int) -> Callable[[Chain], Chain]:
         return total
 
     @repeat.def_vmap
-    def as_one_chain(count: int, _: Any, steps: Chain) -> tuple[Chain, Any]:
+    def as_one_chain(count: int, _: object, steps: Chain) -> tuple[Chain, Chain]:
         """A batch of chains is one chain, on all their states."""
         size = steps.reward.shape[-1]
         steps = Chain(*(jnp.broadcast_to(x, (count, size)) for x in steps))

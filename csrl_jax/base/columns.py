@@ -2,27 +2,31 @@
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from jax import Array
+from jax.typing import ArrayLike
 
 from csrl_jax.base.errors import InputError, check_choice
 from csrl_jax.base.names import has_names, key, listed, parts_of, pick, places
 
+Numbers = TypeVar("Numbers", np.ndarray, Array)
+"""An array of NumPy's or of JAX's, where a function gives the kind that it is given."""
 FLAGS = {**dict.fromkeys(("true", "t", "yes", "y"), 1.0), **dict.fromkeys(("false", "f", "no", "n"), 0.0)}
 
 
-def is_traced(values: Any) -> bool:
+def is_traced(values: object) -> bool:
     """Whether a value, or an entry of a list, is being traced by JAX."""
     if isinstance(values, list | tuple):
         return any(map(is_traced, values))
     return isinstance(values, jax.core.Tracer)
 
 
-def _is_row(value: Any) -> bool:
+def _is_row(value: ArrayLike) -> bool:
     return isinstance(value, list | tuple) or has_names(value) or bool(np.ndim(value))
 
 
@@ -37,7 +41,7 @@ def as_numbers(value: Any) -> Any:
     return None if array.dtype.kind in "OSUT" else array
 
 
-def stacked(what: str, parts: Sequence[Any]) -> Any:
+def stacked(what: str, parts: Sequence[ArrayLike]) -> np.ndarray | Array:
     """Numbers or columns, traced or not, side by side along a last axis."""
     xp = jnp if is_traced(parts) else np
     arrays = [xp.asarray(part) for part in parts]
@@ -95,7 +99,7 @@ class Columns(tuple[str, ...]):
         categories = {name: self.categories[name] for name in names if name in self.categories}
         return Columns(names, categories, self.optional.intersection(names))
 
-    def read(self, value: Any, what: str = "The observation") -> Any:
+    def read(self, value: object, what: str = "The observation") -> np.ndarray | Array:
         """`float32[D]` from one observation, or `float32[N, D]` from N of them.
 
         What has names is matched by them, and its other parts are left out: a dict, a named tuple, a
@@ -125,22 +129,22 @@ class Columns(tuple[str, ...]):
             array = (
                 np.fromiter(value, object) if isinstance(value, list | tuple) else np.asarray(value, object)
             )
-            rows = self._rows(array, what)
-            cells = [rows[..., place][()] for place in range(len(self))]
+            table = self._rows(array, what)
+            cells = [table[..., place][()] for place in range(len(self))]
         return stacked(what, [self.numbers(name, x, what) for name, x in zip(self, cells, strict=True)])
 
-    def _rows(self, array: Any, what: str) -> Any:
+    def _rows(self, array: Numbers, what: str) -> Numbers:
         if (array.shape or (1,))[-1] != len(self):
             raise InputError(
                 f"{what} has shape {array.shape}; it must have an entry for each of {listed(self)}."
             )
         return array.reshape(array.shape or (1,))
 
-    def flat(self, value: Any, what: str) -> Any:
+    def flat(self, value: object, what: str) -> np.ndarray | Array:
         """`arrange`, which leaves plain numbers in whatever shape they have."""
         return self.arrange(value, what) if (array := as_numbers(value)) is None else array
 
-    def numbers(self, name: str, cells: Any, what: str) -> Any:
+    def numbers(self, name: str, cells: object, what: str) -> np.ndarray | Array:
         """One column's cell or cells, with words as their indices and missing values as NaN."""
         if is_traced(cells) or isinstance(cells, jax.Array):
             return jnp.asarray(cells)
@@ -156,7 +160,7 @@ class Columns(tuple[str, ...]):
         known = np.array([*(self._number(name, cell, what) for cell in distinct), np.nan])
         return known[codes].reshape(array.shape)
 
-    def _number(self, name: str, cell: Any, what: str) -> float:
+    def _number(self, name: str, cell: object, what: str) -> float:
         if isinstance(cell, np.ndarray | jax.Array) and not cell.shape:
             cell = cell.item()
         if isinstance(cell, numbers.Number | np.bool_) and not isinstance(cell, complex):
@@ -185,14 +189,14 @@ class Columns(tuple[str, ...]):
             check_choice(f"{name!r} value", str(word), words)
         return place or 0
 
-    def _wrong(self, obs: Any, missing: bool) -> Any:
+    def _wrong(self, obs: Numbers, missing: bool) -> Numbers:
         sizes = np.array([len(self.categories.get(name, ())) for name in self])
         required = np.array([not missing and name not in self.optional for name in self])
         xp = jnp if is_traced(obs) else np
         no_word = (sizes > 0) & ((obs < 0) | (obs >= sizes) | (obs != xp.floor(obs)))
         return xp.where(xp.isnan(obs), required, no_word)
 
-    def accepts(self, obs: Any) -> Any:
+    def accepts(self, obs: Numbers) -> Numbers | np.bool_:
         """`float[..., D] -> bool[...]`: each word's index is one, and only optional values are missing."""
         return ~self._wrong(obs, False).any(-1)
 

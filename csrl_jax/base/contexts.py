@@ -44,12 +44,12 @@ def backend() -> str:
     return jax.default_backend() if chosen is None else getattr(chosen, "platform", chosen)
 
 
-def devices() -> tuple[Any, ...]:
+def devices() -> tuple[jax.Device, ...]:
     """The device that the user has chosen, or else all of this machine's on the default platform."""
     chosen = jax.default_device.value
     return (chosen,) if hasattr(chosen, "platform") else tuple(jax.local_devices(backend=chosen))
 
 
-def compiler_options() -> dict[str, Any]:
+def compiler_options() -> dict[str, bool | str]:
     """XLA's options for the loop's programs on the default device."""
     return xla.compiler_options(backend())

@@ -1,6 +1,6 @@
 """Choosing among pytrees and their members."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ def select(condition: Array, yes: T, no: T) -> T:
     return jax.tree.map(leaf, yes, no)
 
 
-def like(tree: T, model: Any) -> T:
+def like(tree: T, model: object) -> T:
     """`tree` with the types of `model`. In 64-bit mode, arithmetic would widen what a loop must keep."""
     return jax.tree.map(
         lambda x, y: x if getattr(x, "dtype", None) == y.dtype else jnp.asarray(x).astype(y.dtype),

@@ -27,7 +27,7 @@ def check_choice(what: str, name: object, valid: Iterable[str]) -> None:
     raise InputError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(valid)}.")
 
 
-def check_count(what: str, value: Any, least: int = 1) -> None:
+def check_count(what: str, value: object, least: int = 1) -> None:
     """Refuse anything but a whole number of at least `least` that fits in 32 bits."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) < 2**31:
         raise InputError(f"{what} must be a whole number from {least} to 2**31 - 1, not {value!r}.")

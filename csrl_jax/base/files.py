@@ -77,7 +77,7 @@ def check_version(path: Path, found: object, supported: int) -> None:
 
 
 def save_arrays(
-    path: Path, kind: str, version: int, arrays: Mapping[str, Any], meta: Any = None, private: bool = False
+    path: Path, kind: str, version: int, arrays: Mapping[str, Any], meta: object = None, private: bool = False
 ) -> None:
     """Write named arrays and JSON `meta` as one `.npz` file, whose checksums reveal damage."""
     header = json.dumps({"kind": kind, "format_version": version, "meta": meta})

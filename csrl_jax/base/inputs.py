@@ -2,14 +2,16 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 import pandas as pd
+from jax import Array
 
 from csrl_jax.base.columns import Columns, as_numbers, is_traced, stacked
 from csrl_jax.base.errors import InputError
@@ -21,7 +23,7 @@ def as_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def refuse_names(name: str, value: Any) -> None:
+def refuse_names(name: str, value: object) -> None:
     """Refuse a value with names where there are none to match them to."""
     if has_names(value):
         raise InputError(
@@ -30,7 +32,7 @@ def refuse_names(name: str, value: Any) -> None:
         )
 
 
-def as_array(name: str, value: Any, shape: tuple[int, ...] | None, dtype: Any) -> np.ndarray:
+def as_array(name: str, value: object, shape: tuple[int, ...] | None, dtype: npt.DTypeLike) -> np.ndarray:
     """A copy of `value` as `dtype`. Floats may be rounded; other types must keep their values."""
     if shape is not None and len(shape) > 1 and shape[-1] > 1:
         refuse_names(name, value)
@@ -53,7 +55,9 @@ def as_array(name: str, value: Any, shape: tuple[int, ...] | None, dtype: Any) -
     return array
 
 
-def as_traced(name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> tuple[Any, Any]:
+def as_traced(
+    name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype
+) -> tuple[np.ndarray | Array, bool | Array]:
     """`as_array` under `jit`, where values cannot be refused. Also gives whether they all fit the type."""
     if not is_traced(value) and not (isinstance(value, jax.Array) and value.dtype == dtype):
         return as_array(name, value, shape, dtype), True
@@ -74,7 +78,7 @@ class Field(NamedTuple):
 
     path: tuple[str | int, ...]
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     columns: Columns | None = None
 
     @property
@@ -93,7 +97,7 @@ class Field(NamedTuple):
         except (AttributeError, LookupError, TypeError):
             return None
 
-    def _by_columns(self, columns: Columns, value: Any) -> Any:
+    def _by_columns(self, columns: Columns, value: object) -> np.ndarray | Array:
         what = f"`{self.path[0]}`"
         if not _names_any(value, columns):
             if (plain := as_numbers(value)) is not None:
@@ -103,7 +107,7 @@ class Field(NamedTuple):
         flat = columns.arrange(value, what)
         return flat.reshape((*flat.shape[:-1], *self.shape))
 
-    def locate(self, argument: Any) -> Any:
+    def locate(self, argument: object) -> Any:
         """This field's part of the argument, or of a table of arguments, as numbers in its own order."""
         value = argument
         if not (self.columns and parts_of(argument, self.columns)):
@@ -123,7 +127,7 @@ class Field(NamedTuple):
             refuse_names(self.name, value)
         return value
 
-    def find(self, argument: Any) -> Any:
+    def find(self, argument: object) -> Any:
         """`locate`, which also refuses a number that stands for no word. Shapes and types are unchecked."""
         value = self.locate(argument)
         if self.columns and self.columns.categories and value.size % len(self.columns) == 0:
@@ -131,11 +135,11 @@ class Field(NamedTuple):
             self.columns.check(rows[0] if len(rows) == 1 else rows, f"`{self.path[0]}`", missing=True)
         return value
 
-    def read(self, argument: Any) -> np.ndarray:
+    def read(self, argument: object) -> np.ndarray:
         return as_array(self.name, self.find(argument), self.shape, self.dtype)
 
 
-def _names_any(value: Any, columns: Columns) -> bool:
+def _names_any(value: object, columns: Columns) -> bool:
     given = [name for name, _ in parts_of(value, columns) or ()]
     return bool(given) and any(place is not None for place in places("The observation", given, columns))
 
@@ -146,7 +150,7 @@ def with_columns(fields: Sequence[Field], columns: Columns | None) -> list[Field
     The numbers of a dict are matched by their keys. An array, or a tuple, holds all columns in order.
     """
     own = [field for field in fields if field.path[0] == "obs"]
-    held: dict[Any, Sequence[str]] = {}
+    held: dict[tuple[str | int, ...], Sequence[str]] = {}
     if columns and any(isinstance(step, str) for field in own for step in field.path[1:]):
         own = [field for field in own if len(field.path) == 2 and math.prod(field.shape) == 1]
         found = places("The observation", [field.path[1] for field in own], columns)
@@ -164,27 +168,29 @@ def with_columns(fields: Sequence[Field], columns: Columns | None) -> list[Field
     ]
 
 
-def fields_of(arguments: Mapping[str, Any], columns: Columns | None = None) -> list[Field]:
+def fields_of(arguments: Mapping[str, object], columns: Columns | None = None) -> list[Field]:
     """The leaves of named pytrees of arrays or their specs, in the order of `jax.tree.leaves`.
 
     With `columns`, the observation `obs` can be given by those names.
     """
 
-    def part(key: Any) -> str | int:
+    def part(key: object) -> str | int:
         return next(getattr(key, name) for name in ("key", "idx", "name") if hasattr(key, name))
 
     leaves = jax.tree.leaves_with_path(arguments)
     return with_columns([Field(tuple(map(part, path)), x.shape, x.dtype) for path, x in leaves], columns)
 
 
-def by_action(what: str, value: Any, labels: Sequence[Any]) -> Any:
+def by_action(what: str, value: Any, labels: Sequence[Hashable]) -> Any:
     """An entry per action, or a table with a column per action, put in order if it has names."""
     if (parts := parts_of(value, labels)) is not None:
         return stacked(what, pick(what, parts, labels))
     return [by_action(what, row, labels) for row in value] if has_names(value) else value
 
 
-def read_mask(mask: Any, num_actions: int, labels: Sequence[Any] | None = None, *rows: int) -> np.ndarray:
+def read_mask(
+    mask: object, num_actions: int, labels: Sequence[Hashable] | None = None, *rows: int
+) -> np.ndarray:
     """`bool[*rows, A]` from booleans or from zeros and ones. None allows everything.
 
     A mask with names is matched to the actions' `labels`, which by default are their indices.

@@ -4,7 +4,7 @@ import dataclasses
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ import xarray as xr
 
 from csrl_jax.base.errors import InputError
 
-Parts = list[tuple[Any, Any]]
+Parts = Sequence[tuple[Hashable, Any]]
 
 
 def key(name: object) -> str:
@@ -22,7 +22,7 @@ def key(name: object) -> str:
     return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", str(name)).strip()).casefold()
 
 
-def _along_axis(value: Any) -> Parts | None:
+def _along_axis(value: pd.Series | pd.DataFrame | xr.DataArray) -> Parts | None:
     if isinstance(value, pd.Series):
         return list(value.items())
     if isinstance(value, pd.DataFrame):
@@ -35,7 +35,7 @@ def _along_axis(value: Any) -> Parts | None:
     return list(zip(value.indexes[dims[-1]], value.transpose(dims[-1], ...).to_numpy(), strict=True))
 
 
-def parts_of(value: Any, wanted: Sequence[Any] = ()) -> Parts | None:
+def parts_of(value: object, wanted: Sequence[Hashable] = ()) -> Parts | None:
     """The `(name, part)` pairs of a value, or None if it has no names. A table's parts are its columns.
 
     pandas labels an axis that has no names 0, 1, 2 and so on. Those count as names only if they are `wanted`.
@@ -67,7 +67,7 @@ def has_names(value: Any) -> bool:
     return parts_of(value) is not None
 
 
-def places(what: str, given: Sequence[Any], wanted: Sequence[Any]) -> list[int | None]:
+def places(what: str, given: Sequence[Hashable], wanted: Sequence[Hashable]) -> list[int | None]:
     """Where each wanted name is among the given ones, or None. An exact match comes before one by `key`."""
     texts = set(map(str, wanted))
     exact: dict[str, list[int]] = defaultdict(list)
@@ -83,16 +83,16 @@ def places(what: str, given: Sequence[Any], wanted: Sequence[Any]) -> list[int |
     return [place if uses[place] == 1 else None for place in taken]
 
 
-def _loosely(name: Any) -> str:
+def _loosely(name: Hashable) -> str:
     return key(int(name) if isinstance(name, float | np.floating) and name.is_integer() else name)
 
 
-def listed(names: Sequence[Any]) -> str:
+def listed(names: Sequence[Hashable]) -> str:
     shown = [*map(str, names[:30]), *["..."] * (len(names) > 30)]
     return ("; " if any(", " in name for name in shown) else ", ").join(shown)
 
 
-def pick(what: str, parts: Parts, wanted: Sequence[Any]) -> list[Any]:
+def pick(what: str, parts: Parts, wanted: Sequence[Hashable]) -> list[Any]:
     """The parts with the wanted names, in that order. Others are left out, and a missing one is refused."""
     given = [name for name, _ in parts]
     picked = []

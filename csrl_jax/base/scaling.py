@@ -6,10 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
+from jax import Array
 
 from csrl_jax.base.errors import InputError
 
-Scaling = Callable[[Any], Any] | tuple[Any, Any] | None
+Scaling = Callable[[Any], Any] | tuple[npt.ArrayLike, npt.ArrayLike] | None
 
 
 def as_function(scaling: Scaling) -> Callable[[Any], Any] | None:
@@ -27,7 +29,7 @@ def as_function(scaling: Scaling) -> Callable[[Any], Any] | None:
             f"not {scaling!r}."
         )
 
-    def scale(x: Any) -> Any:
+    def scale(x: Array) -> Array:
         if low.shape != x.shape[max(x.ndim - low.ndim, 0) :]:
             raise InputError(
                 f"scale_observation has bounds of shape {low.shape} for observations of {x.shape}."

@@ -26,7 +26,7 @@ class Categories:
         return jnp.concatenate(hot, axis=-1)
 
 
-def _is_space(x: Any) -> bool:
+def _is_space(x: object) -> bool:
     return hasattr(x, "sample") and hasattr(x, "contains")
 
 
@@ -44,10 +44,10 @@ def actions_of(space: Any) -> tuple[int, int]:
     return int(space.n), int(getattr(space, "start", 0))
 
 
-def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_arrays(function: Callable[[Any], Any], tree: object) -> Any:
     """`jax.tree.map`, for which a list is an array and spaces of spaces are dicts and tuples."""
 
-    def visit(x: Any) -> Any:
+    def visit(x: object) -> object:
         parts = getattr(x, "spaces", None) if _is_space(x) else None
         if parts is None:
             return function(x)
@@ -56,7 +56,7 @@ def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
     return jax.tree.map(visit, tree, is_leaf=lambda x: isinstance(x, list))
 
 
-def narrow(name: str, value: Any) -> Any:
+def narrow(name: str, value: object) -> Any:
     """`value` as an array of the type that JAX would give it. A value with names becomes a dict of those."""
     if parts := parts_of(value):
         if len(named := {str(label): narrow(f"{name}.{label}", x) for label, x in parts}) < len(parts):
@@ -66,7 +66,7 @@ def narrow(name: str, value: Any) -> Any:
     return as_array(name, value, None, jax.dtypes.canonicalize_dtype(kind) if kind.kind in "biuf" else float)
 
 
-def spec_of(name: str, template: Any) -> Any:
+def spec_of(name: str, template: object) -> Any:
     """The shapes and types of a space's members, or of an example."""
 
     def spec(x: Any) -> Any:
@@ -86,7 +86,7 @@ def spec_of(name: str, template: Any) -> Any:
     return specs
 
 
-def one_hot_encoder(template: Any, compact: bool = False) -> Callable[[Any], Any]:
+def one_hot_encoder(template: object, compact: bool = False) -> Callable[[Any], Any]:
     """Turns the `Discrete` and `MultiDiscrete` parts of an observation into one-hot vectors.
 
     If `compact`, they become `Categories` instead. A value outside its space becomes NaN, so it is refused
@@ -94,7 +94,7 @@ def one_hot_encoder(template: Any, compact: bool = False) -> Callable[[Any], Any
     """
     parts = jax.tree.leaves(map_arrays(lambda x: x if _is_space(x) else 0, template))
 
-    def encode(space: Any, x: Array) -> Any:
+    def encode(space: Any, x: Array) -> Array | Categories:
         if not _is_discrete(space) and not hasattr(space, "nvec"):
             return x
         sizes = np.ravel(space.n if _is_discrete(space) else space.nvec)
@@ -108,7 +108,7 @@ def one_hot_encoder(template: Any, compact: bool = False) -> Callable[[Any], Any
     return lambda obs: jax.tree.unflatten(jax.tree.structure(obs), map(encode, parts, jax.tree.leaves(obs)))
 
 
-def fitting_encoder(space: Any, obs: Any, compact: bool) -> Callable[[Any], Any] | None:
+def fitting_encoder(space: object, obs: object, compact: bool) -> Callable[[Any], Any] | None:
     """`one_hot_encoder`, if `space` has `Discrete` parts and each is one number among the specs `obs`."""
     structure: Any
     parts, structure = jax.tree.flatten(map_arrays(lambda x: x, space))

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Container, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import flax.linen as nn
 import jax
@@ -14,12 +14,14 @@ import optax
 
 from csrl_jax.base.errors import InputError
 
+T = TypeVar("T")
 
-def is_key(x: Any) -> bool:
+
+def is_key(x: jax.Array | np.ndarray | jax.ShapeDtypeStruct) -> bool:
     return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def to_arrays(tree: Any) -> dict[str, np.ndarray]:
+def to_arrays(tree: object) -> dict[str, np.ndarray]:
     """Each leaf on the host, under its path."""
     return {
         jax.tree_util.keystr(path): np.asarray(
@@ -29,10 +31,10 @@ def to_arrays(tree: Any) -> dict[str, np.ndarray]:
     }
 
 
-def from_arrays(arrays: Mapping[str, np.ndarray], like: Any, source: object) -> Any:
+def from_arrays(arrays: Mapping[str, np.ndarray], like: T, source: object) -> T:
     """The inverse of `to_arrays`, for a tree with the structure, shapes and types of `like`."""
 
-    def leaf(path: Any, spec: Any) -> Any:
+    def leaf(path: jax.tree_util.KeyPath, spec: jax.ShapeDtypeStruct) -> np.ndarray | jax.Array:
         name = jax.tree_util.keystr(path)
         found: Any = arrays.get(name)
         if found is not None and is_key(spec):
@@ -48,15 +50,15 @@ def from_arrays(arrays: Mapping[str, np.ndarray], like: Any, source: object) -> 
     return jax.tree.map_with_path(leaf, like)
 
 
-def is_finite(tree: Any) -> jax.Array:
+def is_finite(tree: object) -> jax.Array:
     return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
 
 
-def size_in_bytes(tree: Any) -> int:
+def size_in_bytes(tree: object) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def describe(value: Any) -> Any:
+def describe(value: object) -> Any:
     """Settings as JSON data that is the same in every process. Large arrays become digests."""
     if value is None or isinstance(value, str | bool | int):
         return value
@@ -93,7 +95,7 @@ def _describe_optimizer(optimizer: optax.GradientTransformation) -> str:
     return f"an optax optimiser that steps by {', '.join(steps)}"
 
 
-def differences(stored: Any, given: Any, path: str = "", skip: Container[str] = ()) -> Iterator[str]:
+def differences(stored: object, given: object, path: str = "", skip: Container[str] = ()) -> Iterator[str]:
     """Where two descriptions differ, in words. A setting that only `given` has is a later addition."""
     if path in skip:
         return

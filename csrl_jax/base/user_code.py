@@ -6,14 +6,16 @@ import inspect
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from csrl_jax.base.errors import InputError
 
+T = TypeVar("T")
 _PLUMBING = {"csrl_jax", "jax", "jaxlib", "numpy", "flax", "chex", "contextlib", "functools", "importlib"}
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _ADVICE = (
@@ -26,7 +28,7 @@ def _place(name: str, file: str | None, line: int | None) -> str:
     return f"`{name}` ({file}, line {line})"
 
 
-def definition(function: Any) -> str:
+def definition(function: Callable[..., object]) -> str:
     """A function's name, with the file and line where it is defined."""
     function = inspect.unwrap(function)
     if isinstance(function, functools.partial):
@@ -79,7 +81,7 @@ def explained(label: str, passing: tuple[type[Exception], ...] = ()) -> Iterator
         raise InputError(f"{label} failed{where}: {kind}: {text:.300}".removesuffix(": ")) from error
 
 
-def as_returned_array(function: Any, value: Any) -> Array:
+def as_returned_array(function: Callable[..., object], value: object) -> Array:
     """`value`, which the user's `function` returned, as an array."""
     if value is None:
         raise InputError(f"{definition(function)} returned nothing. It may lack a `return`.")
@@ -91,7 +93,9 @@ def as_returned_array(function: Any, value: Any) -> Array:
         ) from None
 
 
-def as_returned_number(function: Any, value: Any, dtype: Any = jnp.float32) -> Array:
+def as_returned_number(
+    function: Callable[..., object], value: object, dtype: DTypeLike = jnp.float32
+) -> Array:
     """The same, for a single number."""
     array = as_returned_array(function, value)
     if array.size != 1:
@@ -99,20 +103,22 @@ def as_returned_number(function: Any, value: Any, dtype: Any = jnp.float32) -> A
     return array.astype(dtype).reshape(())
 
 
-def as_returned_arrays(function: Any, value: Any) -> Any:
+def as_returned_arrays(function: Callable[..., object], value: object) -> Any:
     """The same, for dicts and tuples of arrays."""
     if not jax.tree.leaves(value):
         return as_returned_array(function, None)
     return jax.tree.map(functools.partial(as_returned_array, function), value)
 
 
-def guarded(label: str, function: Any, read: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+def guarded(
+    label: str, function: object, read: Callable[[Callable[..., object], object], T]
+) -> Callable[..., T]:
     """The setting `label`, a function, with its failures explained and its result put through `read`."""
     if not callable(function):
         raise InputError(f"{label} must be a function, not {function!r:.80}.")
 
     @functools.wraps(function, updated=())
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: object) -> T:
         with explained(label):
             return read(function, function(*arguments))
 

@@ -7,14 +7,14 @@ too are written once, in `envs_jax.xla`.
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.compilation_cache import compilation_cache
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 from jax.extend.mlir import deserialize_portable_artifact, serialize_portable_artifact
 from jax.interpreters import mlir
 from jaxlib.mlir.dialects import stablehlo
@@ -22,11 +22,16 @@ from jaxlib.mlir.passmanager import PassManager
 
 from envs_jax.xla import CONTEXTS, barrier, by_platform, one_kernel, plain
 
-__all__ = ["barrier", "by_platform", "plain"]
+if TYPE_CHECKING:
+    from jax.extend.core import ClosedJaxpr, Jaxpr
+
+__all__ = ["JaxprEqn", "barrier", "by_platform", "plain"]
 
 T = TypeVar("T")
+R = TypeVar("R")
+Traced: TypeAlias = "Jaxpr | ClosedJaxpr"
 _IN_PLACE = ("dynamic_update_slice", "scatter", "optimization_barrier", "reshape", "squeeze")
-_CPU_OPTIONS: dict[str, Any] = {
+_CPU_OPTIONS: dict[str, bool | str] = {
     # Cores are filled with whole runs. At these sizes, splitting one product among them, or
     # handing it to a kernel library, costs more than it gains.
     "xla_cpu_multi_thread_eigen": False,
@@ -38,11 +43,11 @@ _CPU_OPTIONS: dict[str, Any] = {
 }
 
 
-def compiler_options(backend: str) -> dict[str, Any]:
+def compiler_options(backend: str) -> dict[str, bool | str]:
     return _CPU_OPTIONS if backend == "cpu" and not plain.value else {}
 
 
-def as_one_kernel(function: Callable[[T], Any]) -> Callable[[T], Any]:
+def as_one_kernel(function: Callable[[T], R]) -> Callable[[T], R]:
     """`function`, compiled as a single kernel on a CPU and left alone on other devices."""
     return lambda operand: lax.platform_dependent(operand, cpu=one_kernel(function), default=function)
 
@@ -90,7 +95,7 @@ def lower_sharded(traced: jax.stages.Traced, platforms: tuple[str, ...] | None) 
         wide = np.dtype(f"{x.dtype.kind}{2 * x.dtype.itemsize}")
         return ((x.astype(wide) * y.astype(wide)) >> 8 * x.dtype.itemsize).astype(x.dtype)
 
-    def lower_mulhi(context: Any, *operands: Any) -> Any:
+    def lower_mulhi(context: Any, *operands: object) -> Any:
         with jax.enable_x64(True):
             return mlir.lower_fun(high_half, multiple_results=False)(context, *operands)
 
@@ -142,14 +147,14 @@ def import_module(
 # What follows reads traced programs. It guards results rather than speeds them, so it is never turned off.
 
 
-def inputs_read(function: Callable[[Any], Any], specs: Any) -> list[bool]:
+def inputs_read(function: Callable[[T], object], specs: T) -> list[bool]:
     """For each leaf of `specs`, whether any operation of `function` reads it."""
     jaxpr = jax.make_jaxpr(function)(specs).jaxpr
     read = {id(variable) for equation in jaxpr.eqns for variable in equation.invars}
     return [id(variable) in read for variable in jaxpr.invars]
 
 
-def _inner_programs(equation: Any) -> list[Any]:
+def _inner_programs(equation: JaxprEqn) -> list[Traced]:
     return [x for x in jax.tree.leaves(list(equation.params.values())) if hasattr(x, "eqns")]
 
 
@@ -157,16 +162,16 @@ def _bytes(kind: Any) -> int:
     return math.prod(kind.shape) * kind.dtype.itemsize if hasattr(kind, "dtype") else 0
 
 
-def _constants(program: Any) -> Iterator[Any]:
+def _constants(program: Traced) -> Iterator[object]:
     yield from getattr(program, "consts", ())
     for equation in program.eqns:
         for inner in _inner_programs(equation):
             yield from _constants(inner)
 
 
-def _peak(program: Any) -> int:
+def _peak(program: Traced) -> int:
     """A write, a loop or a call takes over the memory of an operand of its type that is not read again."""
-    jaxpr = getattr(program, "jaxpr", program)
+    jaxpr: Any = getattr(program, "jaxpr", program)
     last = {id(x): i for i, equation in enumerate(jaxpr.eqns) for x in equation.invars}
     last |= {id(x): len(jaxpr.eqns) for x in jaxpr.outvars}
     sizes, held, most = dict[int, int](), 0, 0
@@ -187,19 +192,23 @@ def _peak(program: Any) -> int:
     return most
 
 
-def working_bytes(program: Any) -> int:
+def working_bytes(program: Traced) -> int:
     """The most that a traced `program` holds at once beside its inputs, if XLA were to fuse nothing."""
     return sum({id(x): _bytes(x) for x in _constants(program)}.values()) + _peak(program)
 
 
 def interpret(
-    program: Any, inputs: Sequence[T], constant: Callable[[Any], T], apply: Callable[..., Any]
+    program: Traced,
+    inputs: Sequence[T],
+    constant: Callable[[jax.Array], T],
+    apply: Callable[[JaxprEqn, list[T]], Sequence[T]],
 ) -> list[T]:
     """Run a traced `program` on values of another kind. `apply(equation, values)` runs one operation."""
-    jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    jaxpr: Any = getattr(program, "jaxpr", program)
+    constants = getattr(program, "consts", ())
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(constant, constants), *inputs], strict=True))
 
-    def read(variable: Any) -> T:
+    def read(variable: object) -> T:
         if isinstance(variable, Literal):
             kind: Any = variable.aval
             return constant(lax.convert_element_type(variable.val, kind.dtype))

@@ -4,7 +4,6 @@ import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable
-from typing import Any
 
 import gymnax
 
@@ -23,7 +22,7 @@ def environments() -> list[str]:
     return [*envs_jax.registered_envs, *gymnax.registered_envs]
 
 
-def is_part(part: str, kind: Any) -> bool:
+def is_part(part: str, kind: object) -> bool:
     """Whether `kind` is a class with the methods of a `"learner"` or a `"selector"`."""
     methods = [name for name, _ in inspect.getmembers(_PROTOCOLS[part], inspect.isfunction) if name[0] != "_"]
     if part == "selector" and kind is Randomised:

@@ -6,7 +6,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.inputs import as_path
@@ -27,12 +26,12 @@ def plain_messages() -> Iterator[None]:
             raise SystemExit(130) from None
 
 
-def as_command(function: Callable[..., Any]) -> Callable[..., Any]:
+def as_command(function: Callable[..., None]) -> Callable[..., None]:
     """`function` with plain messages, and with `~` expanded in its paths, which a shell may have left."""
 
     @functools.wraps(function)
-    def command(**options: Any) -> Any:
+    def command(**options: object) -> None:
         with plain_messages():
-            return function(**{key: as_path(x) if isinstance(x, Path) else x for key, x in options.items()})
+            function(**{key: as_path(x) if isinstance(x, Path) else x for key, x in options.items()})
 
     return command

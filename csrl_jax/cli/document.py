@@ -63,14 +63,14 @@ def _expand(layer: dict[str, Any]) -> dict[str, Any]:
     return expanded
 
 
-def _longhand(table: dict[str, Any]) -> dict[str, Any]:
+def _longhand(table: dict[str, object]) -> dict[str, object]:
     return {
         key: {_SHORTHANDS[key]: value} if key in _SHORTHANDS and isinstance(value, str) else value
         for key, value in table.items()
     }
 
 
-def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(table: dict[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in table.items():
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{key}.")
@@ -78,7 +78,7 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield prefix + key, value
 
 
-def _merge(base: Any, layer: Any) -> Any:
+def _merge(base: object, layer: object) -> Any:
     if not isinstance(base, dict) or not isinstance(layer, dict):
         return layer
     return base | {key: _merge(base.get(key), value) for key, value in layer.items()}

@@ -7,6 +7,7 @@ from typing import Any
 import gymnax
 import jax.numpy as jnp
 import numpy as np
+from gymnax.environments.environment import Environment, EnvParams
 
 import envs_jax
 from csrl_jax.base.errors import InputError, check_choice
@@ -16,7 +17,7 @@ from csrl_jax.cli.references import References, is_reference
 _KEYS = {"name": str, "options": dict, "params": dict}
 
 
-def make(table: Mapping[str, Any], references: References) -> tuple[Any, Any]:
+def make(table: Mapping[str, Any], references: References) -> tuple[Environment, EnvParams]:
     """`(env, params)`."""
     for key, value in table.items():
         check_choice("key in [env]", key, _KEYS)
@@ -39,7 +40,7 @@ def make(table: Mapping[str, Any], references: References) -> tuple[Any, Any]:
     )
 
 
-def _source(name: str, references: References) -> Any:
+def _source(name: str, references: References) -> object:
     """An environment, or a function or class that makes one."""
     if is_reference(name):
         return references.find("env.name", name)

@@ -5,14 +5,14 @@ import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 from csrl_jax.base.errors import InputError, check_choice
 from csrl_jax.base.inputs import as_path
 from csrl_jax.base.user_code import explained
 
 
-def is_reference(value: object) -> bool:
+def is_reference(value: object) -> TypeGuard[str]:
     return isinstance(value, str) and value.rpartition(":")[0].endswith(".py")
 
 
@@ -23,7 +23,7 @@ class References:
         self._directory = directory
         self._modules: dict[Path, ModuleType] = {}
 
-    def find(self, where: str, reference: Any) -> Any:
+    def find(self, where: str, reference: str) -> Any:
         """The object that the setting `where` names. The name is looked up, never evaluated."""
         if not is_reference(reference):
             raise InputError(f'{where} must name a Python object as "file.py:name", not {reference!r}.')
@@ -41,7 +41,7 @@ class References:
             check_choice(f"name in {file}", name, public)
         return found[name]
 
-    def function(self, where: str, reference: Any) -> Any:
+    def function(self, where: str, reference: str) -> Any:
         found = self.find(where, reference)
         if not callable(found):
             raise InputError(f"{where}: {reference} must be a function, not a {type(found).__name__}.")

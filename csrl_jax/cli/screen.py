@@ -5,12 +5,13 @@ import inspect
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from csrl_jax.base.errors import InputError
 from csrl_jax.cli.references import References
+from csrl_jax.logs import chances
 from csrl_jax.logs.log import read_log
 from csrl_jax.results import tables
 from csrl_jax.rules.sets import Restrictions
@@ -28,7 +29,7 @@ def _rules(reference: str) -> Restrictions:
     return found
 
 
-def _column(what: str) -> Any:
+def _column(what: str) -> typer.models.OptionInfo:
     return typer.Option(metavar="COLUMN", help=f"The column with {what}.")
 
 
@@ -36,7 +37,7 @@ def _number_or_name(text: str) -> float | str:
     return float(text) if re.fullmatch(r"\d*\.?\d+", text) else text
 
 
-def _probability(text: str) -> Any:
+def _probability(text: str) -> chances.Given:
     if "=" not in text:
         return _number_or_name(text) if text else None
     pairs = (pair.rpartition("=") for pair in _listed(text))

@@ -28,22 +28,22 @@ _WANTED = {
 """Pydantic's kinds of error, in TOML's words."""
 
 
-def _options(hint: Any) -> list[Any]:
+def _options(hint: object) -> list[Any]:
     """The alternatives of a hint, apart from None, which TOML cannot write."""
     union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     return [option for option in (typing.get_args(hint) if union else [hint]) if option is not type(None)]
 
 
-def _is_plain(hint: Any) -> bool:
+def _is_plain(hint: object) -> bool:
     """Whether TOML can write a value of this type."""
     return (typing.get_origin(hint) or hint) in _PLAIN
 
 
-def _frozen(value: Any) -> Any:
+def _frozen(value: object) -> object:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
-def checked(where: str, value: Any, hint: Any) -> Any:
+def checked(where: str, value: object, hint: object) -> Any:
     """`value`, with lists as tuples, if it is of the type `hint`."""
     wanted = []
     for option in _options(hint):
@@ -62,14 +62,14 @@ def checked(where: str, value: Any, hint: Any) -> Any:
     raise InputError(f"{where} must be {' or '.join(dict.fromkeys(wanted))}, not {shown}.")
 
 
-def argument(where: str, value: Any, hint: Any, references: References) -> Any:
+def argument(where: str, value: object, hint: object, references: References) -> Any:
     """As `checked`, but a parameter that is not plain data may be given as `file.py:name`."""
     if is_reference(value) and not all(map(_is_plain, _options(hint))):
         return references.find(where, value)
     return checked(where, value, hint)
 
 
-def parameters(function: Callable[..., Any]) -> dict[str, Any]:
+def parameters(function: Callable[..., object]) -> dict[str, Any]:
     """The type of each named parameter of a function or class."""
     declared = inspect.signature(function).parameters
     try:
@@ -85,7 +85,7 @@ def parameters(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def arguments(
-    where: str, table: Mapping[str, Any], function: Callable[..., Any], references: References
+    where: str, table: Mapping[str, object], function: Callable[..., object], references: References
 ) -> dict[str, Any]:
     """The table `where` as keyword arguments of `function`."""
     hints = parameters(function)
@@ -102,8 +102,8 @@ def arguments(
 
 def build(
     where: str,
-    table: Mapping[str, Any],
-    function: Callable[..., Any],
+    table: Mapping[str, object],
+    function: Callable[..., object],
     references: References,
     label: str = "",
 ) -> Any:

@@ -3,9 +3,8 @@
 import difflib
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,7 +18,7 @@ from csrl_jax.logs.table import Table
 _MOST_FOUND = 50
 
 
-def _value(label: Any) -> float:
+def _value(label: Hashable) -> float:
     """The number that a label stands for, or NaN."""
     if isinstance(label, Real):
         return float(label)
@@ -28,7 +27,7 @@ def _value(label: Any) -> float:
     return float(text) if re.fullmatch(r"[+-]?\d+(\.\d+)?", text) else np.nan
 
 
-def match(column: pd.Series, labels: Sequence[Any], decimal: str | None) -> np.ndarray:
+def match(column: pd.Series, labels: Sequence[Hashable], decimal: str | None) -> np.ndarray:
     """Each cell's index among the labels: -1 if it is missing, and -2 if it is none of them."""
     codes, text = cells.distinct(column)
     exact = {str(label): place for place, label in enumerate(labels)}
@@ -50,7 +49,7 @@ def match(column: pd.Series, labels: Sequence[Any], decimal: str | None) -> np.n
     return np.where(np.isnan(found), np.where(cells.is_missing(text), -1, -2), found).astype(np.int32)[codes]
 
 
-def _require(column: pd.Series, found: np.ndarray, labels: Sequence[Any]) -> np.ndarray:
+def _require(column: pd.Series, found: np.ndarray, labels: Sequence[Hashable]) -> np.ndarray:
     if (found == -2).any():
         cell = str(column.iloc[np.argmax(found == -2)])
         close = difflib.get_close_matches(cell, list(map(str, labels)), n=1)
@@ -59,7 +58,7 @@ def _require(column: pd.Series, found: np.ndarray, labels: Sequence[Any]) -> np.
     return found
 
 
-def _found(column: pd.Series, decimal: str | None) -> tuple[Any, ...]:
+def _found(column: pd.Series, decimal: str | None) -> tuple[Hashable, ...]:
     """The labels that the column holds, if they can safely be taken for all the actions."""
     advice = "Give `actions`: a list of every action's label, or their count"
     codes, text = cells.distinct(column)
@@ -69,7 +68,7 @@ def _found(column: pd.Series, decimal: str | None) -> tuple[Any, ...]:
             f"The column {column.name!r} has {count:,} values, and actions are discrete. {advice}."
         )
     numeric = ~np.isnan(cells.as_numbers(text, ".")) | ~np.isnan(cells.as_numbers(text, ","))
-    labels: tuple[Any, ...]
+    labels: tuple[Hashable, ...]
     if numeric[present].all():
         own = text.iloc[codes].set_axis(column.index).rename(column.name)
         values = cells.numbers(own, "." if cells.is_numeric(column) else decimal or cells.decimal_mark([own]))
@@ -101,8 +100,8 @@ def _is_slip(rare: str, usual: str) -> bool:
 
 
 def read(
-    table: Table, name: str, own: tuple[Any, ...] | None, given: Sequence[Any] | None, counted: bool
-) -> tuple[pd.Series, np.ndarray, tuple[Any, ...]]:
+    table: Table, name: str, own: tuple[Hashable, ...] | None, given: Sequence[Hashable] | None, counted: bool
+) -> tuple[pd.Series, np.ndarray, tuple[Hashable, ...]]:
     """The column, each row's index or -1, and the labels.
 
     `own` are the labels that the source declares. If `counted`, the user gave only their count.

@@ -2,9 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -34,7 +33,7 @@ _FEW_NUMBERS = 10
 """A column of words may also hold this many distinct numbers, as the stages 1, 2, 3a and 3b do."""
 
 
-def refuse(column: pd.Series, wrong: Any, need: str) -> None:
+def refuse(column: pd.Series, wrong: np.ndarray | pd.Series, need: str) -> None:
     """Raise for the first of the cells that are `wrong`, if there is one."""
     if (places := np.flatnonzero(wrong)).size:
         cell = column.iloc[places[0]]
@@ -80,7 +79,7 @@ def is_blank(column: pd.Series) -> np.ndarray:
     return is_missing(_text(found))[codes]
 
 
-def without(column: pd.Series, values: Sequence[Any]) -> pd.Series:
+def without(column: pd.Series, values: Sequence[Hashable]) -> pd.Series:
     """The column, with the cells that hold one of these values emptied."""
     given = pd.Series(list(map(str, values)), dtype="string")
     codes = pd.to_numeric(given, errors="coerce").dropna().to_numpy(float)
@@ -100,7 +99,7 @@ def is_code(values: np.ndarray) -> np.ndarray:
     return np.isin(np.abs(values), codes)
 
 
-def labelled(column: pd.Series, labels: Mapping[Any, str]) -> pd.Series:
+def labelled(column: pd.Series, labels: Mapping[Hashable, str]) -> pd.Series:
     """Codes as the words that a statistics package gave them, if each has one. Else they stay numbers."""
     if not labels or not column.dropna().isin(list(labels)).all():
         return column

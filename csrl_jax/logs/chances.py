@@ -1,6 +1,6 @@
 """The probabilities of the actions that were taken, and a test that they can be that."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -46,7 +46,11 @@ def _impossible(action: np.ndarray, chance: np.ndarray, count: int) -> bool:
 
 
 def _by_action(
-    table: Table, given: Mapping[Any, Any], labels: Sequence[Any], action: np.ndarray, kept: np.ndarray
+    table: Table,
+    given: Mapping[Hashable, Any],
+    labels: Sequence[Hashable],
+    action: np.ndarray,
+    kept: np.ndarray,
 ) -> np.ndarray:
     """The chance of each row's action, from a number or a column for each action but at most one."""
     places = actions.match(pd.Series(list(given), dtype=object), labels, ".")
@@ -72,7 +76,12 @@ def _by_action(
 
 
 def read(
-    table: Table, given: Given, column: pd.Series, labels: Sequence[Any], action: np.ndarray, kept: np.ndarray
+    table: Table,
+    given: Given,
+    column: pd.Series,
+    labels: Sequence[Hashable],
+    action: np.ndarray,
+    kept: np.ndarray,
 ) -> np.ndarray | None:
     """`float64[N]` in the table's order, or None. Only rows that are `kept` need a probability."""
     example = f"`probability={{{labels[-1]!r}: %r}}`"

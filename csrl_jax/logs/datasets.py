@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -11,8 +11,11 @@ import pandas as pd
 from csrl_jax.base.errors import InputError
 from csrl_jax.logs.raw import Source, check_room, extra, from_one
 
+if TYPE_CHECKING:
+    from minari import MinariDataset
 
-def load(path: Path) -> Any:
+
+def load(path: Path) -> "MinariDataset":
     """The dataset in a directory."""
     found = [folder for folder in (path / "data", path) if (folder / "metadata.json").is_file()]
     if not found:
@@ -29,7 +32,7 @@ def load(path: Path) -> Any:
         raise InputError(f"Cannot read the Minari dataset {path}: {error}.") from None
 
 
-def read(dataset: Any) -> Source:
+def read(dataset: "MinariDataset") -> Source:
     """A row for each step."""
     actions, observations = dataset.action_space, dataset.observation_space
     if type(actions).__name__ != "Discrete":

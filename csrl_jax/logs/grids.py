@@ -5,7 +5,7 @@ import io
 import itertools
 import warnings
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,11 +22,11 @@ _HEAD = 200
 """The header is among this many rows."""
 
 
-def _named(row: Sequence[Any], request: Request) -> int:
+def _named(row: Sequence[object], request: Request) -> int:
     return len({key(name) for name in request.names.values()}.intersection(map(key, row)))
 
 
-def _header(what: object, rows: Sequence[Sequence[Any]], request: Request) -> int:
+def _header(what: object, rows: Sequence[Sequence[object]], request: Request) -> int:
     """The first of the rows that names the most of the log's columns."""
     filled = [[cell for cell in row if str(cell).strip()] for row in rows]
     if not any(filled):
@@ -58,7 +58,7 @@ def _records(file: IO[str], separator: str) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
-def _refuse_misfits(path: Path, records: Any, start: int, least: int, most: int) -> None:
+def _refuse_misfits(path: Path, records: Iterable[list[str]], start: int, least: int, most: int) -> None:
     """pandas would fill a short row at its end, wherever the cell was lost."""
     for number, row in enumerate(itertools.islice(records, start, None), start + 1):
         if not least <= len(row) <= most and any(map(str.strip, row)):

@@ -7,7 +7,7 @@ import contextlib
 import json
 import os
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ def _connect(path: Path) -> contextlib.closing[sqlite3.Connection]:
     return contextlib.closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True))
 
 
-def is_journal(source: Any) -> bool:
+def is_journal(source: object) -> bool:
     """Whether `source` is the path of a SQLite database. Ask this before opening a log in any other way."""
     if not isinstance(source, str | os.PathLike):
         return False
@@ -46,13 +46,13 @@ def is_journal(source: Any) -> bool:
 
 
 def read(
-    source: Any,
-    actions: Sequence[Any] | None,
+    source: str | os.PathLike[str],
+    actions: Sequence[Hashable] | None,
     features: Sequence[str] | None,
     leave_out: Sequence[str],
     states: int | bool | None,
-    probability: Any,
-    others: Mapping[str, Any],
+    probability: object,
+    others: Mapping[str, object],
 ) -> dict[str, Any]:
     """The fields of a `Log`, with episodes in the order in which they started.
 
@@ -156,8 +156,8 @@ def _fields(database: sqlite3.Connection, version: int, chosen: Sequence[int], w
 
 
 def _relabelled(
-    stored: Sequence[Any], given: Sequence[Any] | None, action: np.ndarray
-) -> tuple[Any, np.ndarray]:
+    stored: Sequence[Hashable], given: Sequence[Hashable] | None, action: np.ndarray
+) -> tuple[tuple[Hashable, ...], np.ndarray]:
     """Labels that the caller gives may be in another order. Numbers from 0 stand for any labels."""
     if given is None:
         return tuple(stored), action

@@ -2,7 +2,7 @@
 
 import numbers
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,7 +62,7 @@ class Log:
     probability: np.ndarray | None
     logger: np.ndarray
     columns: Columns
-    actions: tuple[Any, ...]
+    actions: tuple[Hashable, ...]
     states: int | None
     left_out: dict[str, str] = field(default_factory=dict)
     dropped: int = 0
@@ -106,7 +106,7 @@ class Log:
         return "\n".join([f"Log({len(self):,} rows, {self.episodes:,} episodes)", *wrapped])
 
 
-def as_names(what: str, names: Any) -> tuple[Any, ...]:
+def as_names(what: str, names: object) -> tuple[Any, ...]:
     """A list of distinct names or labels, checked."""
     if isinstance(names, str | bytes | set | frozenset) or not isinstance(names, Iterable):
         raise InputError(f"`{what}` must be a list, in order, not {names!r:.80}.")
@@ -118,11 +118,11 @@ def as_names(what: str, names: Any) -> tuple[Any, ...]:
     return listed
 
 
-def as_labels(actions: Any) -> tuple[Any, ...]:
+def as_labels(actions: object) -> tuple[Hashable, ...]:
     """The actions' labels, from a list of them or from their count."""
     if isinstance(actions, numbers.Integral):
         check_count("actions", actions)
-        labels: Sequence[Any] = range(int(actions))
+        labels: Sequence[Hashable] = range(int(actions))
     else:
         labels = as_names("actions", actions)
     if len(labels) > MOST_ACTIONS:
@@ -130,7 +130,7 @@ def as_labels(actions: Any) -> tuple[Any, ...]:
     return tuple(labels)
 
 
-def _optional_names(what: str, names: Any) -> tuple[Any, ...]:
+def _optional_names(what: str, names: object) -> tuple[Any, ...]:
     return () if names is None or (isinstance(names, list | tuple) and not names) else as_names(what, names)
 
 
@@ -143,7 +143,7 @@ def _logger(table: Table) -> np.ndarray:
 
 def read_log(
     source: Any,
-    actions: Sequence[Any] | int | None = None,
+    actions: Sequence[Hashable] | int | None = None,
     *,
     episode: str | None = "episode",
     step: str | None = "step",
@@ -154,7 +154,7 @@ def read_log(
     leave_out: Sequence[str] = (),
     states: int | bool | None = None,
     drop_missing: bool = False,
-    na_values: Sequence[Any] | None = None,
+    na_values: Sequence[Hashable] | None = None,
     table: str | None = None,
     dates: str | None = None,
     separator: str | None = None,
@@ -209,7 +209,7 @@ def read_log(
         role: str(name) for role, name in roles.items() if name is not None or role in ("action", "reward")
     }
     if journal.is_journal(source):  # first, since opening a live journal in any other way cancels its locks
-        others: dict[str, Any] = {role: name for role, name in roles.items() if name != role}
+        others: dict[str, object] = {role: name for role, name in roles.items() if name != role}
         others |= {
             "drop_missing": drop_missing or None,
             "na_values": na_values,

@@ -1,11 +1,12 @@
 """Rules that name a log's columns and actions."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from csrl_jax.base.columns import Columns
 from csrl_jax.base.errors import InputError, check_choice
@@ -17,7 +18,9 @@ from csrl_jax.rules.named import Named, ask
 from csrl_jax.rules.rule import Rule, View, describe
 
 
-def _declared(columns: Any, categories: Any, optional: Any) -> Columns:
+def _declared(
+    columns: Sequence[str], categories: Mapping[str, Sequence[str]] | None, optional: Iterable[str]
+) -> Columns:
     names = Columns(map(str, as_names("columns", columns)))
     if not isinstance(categories, Mapping | None):
         raise InputError(
@@ -36,11 +39,11 @@ def _declared(columns: Any, categories: Any, optional: Any) -> Columns:
 
 def by_name(
     columns: Sequence[str],
-    actions: Sequence[Any] | int,
+    actions: Sequence[Hashable] | int,
     *,
     categories: Mapping[str, Sequence[str]] | None = None,
     optional: Iterable[str] = (),
-) -> Callable[[Callable[[Named], Mapping[Any, Any]]], Rule]:
+) -> Callable[[Callable[[Named], Mapping[Any, ArrayLike]]], Rule]:
     """A decorator that makes an ordinary rule from a function that uses names.
 
     The function takes the observation as a dict by column. It returns a dict from an action's label to
@@ -56,7 +59,7 @@ def by_name(
     """
     own, labels = _declared(columns, categories, optional), as_labels(actions)
 
-    def decorate(function: Callable[[Named], Mapping[Any, Any]]) -> Rule:
+    def decorate(function: Callable[[Named], Mapping[Any, ArrayLike]]) -> Rule:
         if not callable(function):
             raise InputError(f"by_name(...) decorates a function, not {function!r:.80}.")
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -52,12 +52,12 @@ def _feature(column: pd.Series, table: Table) -> Feature:
     return Feature(_values(column, words, table), words)
 
 
-def _is_state(column: pd.Series, states: Any, lone: bool) -> bool:
+def _is_state(column: pd.Series, states: int | None, lone: bool) -> bool:
     named = _STATE.fullmatch(spelt(column.name)) and not cells.holds_words(column, None)
     return bool(named or (states and lone))
 
 
-def _chosen(table: Table, rows: Episodes, decisions: Decisions, states: Any) -> dict[str, Feature]:
+def _chosen(table: Table, rows: Episodes, decisions: Decisions, states: int | None) -> dict[str, Feature]:
     """Every column that is left, apart from `next_` twins and those that are no features."""
 
     def left() -> list[pd.Series]:
@@ -84,7 +84,9 @@ def _chosen(table: Table, rows: Episodes, decisions: Decisions, states: Any) -> 
     return features
 
 
-def _count_states(columns: Sequence[pd.Series], values: Sequence[np.ndarray], states: Any) -> int | None:
+def _count_states(
+    columns: Sequence[pd.Series], values: Sequence[np.ndarray], states: int | None
+) -> int | None:
     """The number of states, if one column and its twin, if it has one, number them."""
     limit = 2**31 - 1 if states is None else states
     wrong = [~np.isnan(x) & ((x != np.floor(x)) | (x < 0) | (x >= limit)) for x in values]
@@ -98,7 +100,7 @@ def _count_states(columns: Sequence[pd.Series], values: Sequence[np.ndarray], st
 
 
 def read(
-    table: Table, asked: Sequence[str] | None, states: Any, rows: Episodes, decisions: Decisions
+    table: Table, asked: Sequence[str] | None, states: int | None, rows: Episodes, decisions: Decisions
 ) -> Observations:
     """Take the observation's columns: those `asked` for, or else all that are fit."""
     everything = dict(table.columns)

@@ -1,7 +1,6 @@
 """A log's rewards, and the rows that lack their action or reward."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -41,7 +40,7 @@ def rewards(table: Table, name: str, doubt_codes: bool) -> tuple[pd.Series, np.n
 def complete(
     acted: pd.Series,
     action: np.ndarray,
-    labels: Sequence[Any],
+    labels: Sequence[Hashable],
     paid: pd.Series,
     reward: np.ndarray,
     rows: Episodes,

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -26,7 +26,7 @@ _NO_ANSWER = re.compile(
 )
 
 
-def _with_labels(frame: pd.DataFrame, labels: Mapping[str, Mapping[Any, str]]) -> Source:
+def _with_labels(frame: pd.DataFrame, labels: Mapping[str, Mapping[Hashable, str]]) -> Source:
     """A code whose label says that there is no answer is a missing value."""
     for name, words in labels.items():
         gaps = [code for code, word in words.items() if _NO_ANSWER.fullmatch(key(word))]
@@ -62,11 +62,11 @@ def statistics(path: Path, request: Request) -> Source:
 
 
 class _Labelled(NamedTuple):
-    codes: Any
-    words: dict[Any, str]
+    codes: np.ndarray
+    words: dict[Hashable, str]
 
 
-def _r_labelled(codes: Any, attributes: Mapping[str, Any]) -> _Labelled:
+def _r_labelled(codes: np.ndarray, attributes: Mapping[str, Any]) -> _Labelled:
     """A column that R's package haven brought from another statistics package."""
     labels, (low, high) = attributes.get("labels"), attributes.get("na_range", (1, 0))
     column = pd.Series(codes)

@@ -1,8 +1,9 @@
 """What the readers of logs share: what they are asked, and what they hand over."""
 
 import importlib
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from types import ModuleType
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -25,9 +26,9 @@ class Source(NamedTuple):
 
     frame: pd.DataFrame
     trusted: bool = False
-    actions: tuple[Any, ...] | None = None
+    actions: tuple[Hashable, ...] | None = None
     states: int | bool | None = None
-    value_labels: Mapping[str, Mapping[Any, str]] | None = None
+    value_labels: Mapping[str, Mapping[Hashable, str]] | None = None
     decimal: str | None = None
 
 
@@ -52,7 +53,7 @@ def from_one(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
 
 
-def extra(module: str, name: str, what: str) -> Any:
+def extra(module: str, name: str, what: str) -> ModuleType:
     """Import a module that an extra installs."""
     try:
         return importlib.import_module(module)

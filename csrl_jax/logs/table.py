@@ -1,8 +1,7 @@
 """A source's columns by name, from which each part of a log takes its own."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -27,7 +26,7 @@ class Table:
         trusted: a program wrote the log, so there is no need to search it for leaks or slips.
     """
 
-    def __init__(self, source: Source, decimal: str | None, na_values: Sequence[Any]) -> None:
+    def __init__(self, source: Source, decimal: str | None, na_values: Sequence[Hashable]) -> None:
         self.columns: dict[str, pd.Series] = {}
         self.left_out: dict[str, str] = {}
         self.trusted = source.trusted
@@ -82,7 +81,7 @@ class Table:
         """The same, which nothing else can then use."""
         return self.columns.pop(key(self.find(name, what).name))
 
-    def leave_out(self, name: Any, reason: str) -> None:
+    def leave_out(self, name: Hashable, reason: str) -> None:
         """Remove a column and its `next_` twin."""
         for each in (key(name), f"next_{key(name)}"):
             if each in self.columns:

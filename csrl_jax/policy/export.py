@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from csrl_jax.base import files, xla
 from csrl_jax.base.columns import Columns
@@ -23,13 +23,13 @@ PLATFORMS = ("cpu", "cuda", "tpu")
 NO_ACTION = np.iinfo(np.int32).min
 """What a program gives when it has no legal action. It is no valid index, even from the end."""
 
-Program = Callable[[Mapping[str, Any]], tuple[Array, Array]]
+Program = Callable[[Mapping[str, ArrayLike]], tuple[Array, Array]]
 
 _FIRST_CONVENTION = 10
 """The calling convention of files that record none: that of jax 0.10 and 0.11."""
 
 
-def _precision(fields: Sequence[Field]) -> contextlib.AbstractContextManager[Any]:
+def _precision(fields: Sequence[Field]) -> contextlib.AbstractContextManager[object]:
     """64-bit mode, if JAX would otherwise narrow one of these inputs."""
     narrowed = any(jax.dtypes.canonicalize_dtype(field.dtype) != field.dtype for field in fields)
     return jax.enable_x64(True) if narrowed else contextlib.nullcontext()
@@ -44,13 +44,13 @@ def _export(program: Program, fields: Sequence[Field], platforms: Sequence[str])
 def _at_any_precision(program: Program, fields: Sequence[Field]) -> Program:
     """`program` for callers in either of JAX's modes, whose numbers may be wider or narrower than its own."""
 
-    def fit(value: Any, dtype: Any) -> Array:
+    def fit(value: ArrayLike, dtype: np.dtype) -> Array:
         given = jnp.asarray(value)
         return given.astype(dtype) if given.dtype.kind == np.dtype(dtype).kind else given
 
     compiled = jax.jit(lambda inputs: program({f.name: fit(inputs[f.name], f.dtype) for f in fields}))
 
-    def call(inputs: Mapping[str, Any]) -> tuple[Array, Array]:
+    def call(inputs: Mapping[str, ArrayLike]) -> tuple[Array, Array]:
         with _precision(fields):
             return compiled(inputs)
 
@@ -74,9 +74,11 @@ class PortablePolicy:
     fields: tuple[Field, ...]
     program: Program
     columns: Columns | None = None
-    actions: tuple[Any, ...] | None = None
+    actions: tuple[Hashable, ...] | None = None
 
-    def _find(self, obs: Any, state: Any, info: Any, mask: Any, step: Any) -> list[tuple[Field, Any]]:
+    def _find(
+        self, obs: object, state: object, info: object, mask: object, step: object
+    ) -> list[tuple[Field, object]]:
         """Each input, with the argument that holds it."""
         has_info = info is not None and parts_of(info) != []
         labels = self.actions or range(self.num_actions)
@@ -92,10 +94,17 @@ class PortablePolicy:
         ]
 
     def decide(
-        self, obs: Any, *, state: Any = None, info: Any = None, mask: Any = None, step: Any = None
+        self,
+        obs: object,
+        *,
+        state: object = None,
+        info: object = None,
+        mask: object = None,
+        step: ArrayLike | None = None,
     ) -> tuple[Array, Array]:
         """`(action, ok)`, as a pure function for `jit` and `vmap`. See `Policy.decide`."""
-        inputs, fits = {}, True
+        inputs = {}
+        fits: bool | Array = True
         for field, argument in self._find(obs, state, info, mask, step):
             inputs[field.name], fit = as_traced(field.name, field.locate(argument), field.shape, field.dtype)
             fits &= fit
@@ -103,7 +112,13 @@ class PortablePolicy:
         return jnp.where(fits, action, NO_ACTION), ok & fits
 
     def __call__(
-        self, obs: Any, *, state: Any = None, info: Any = None, mask: Any = None, step: Any = None
+        self,
+        obs: object,
+        *,
+        state: object = None,
+        info: object = None,
+        mask: object = None,
+        step: ArrayLike | None = None,
     ) -> int:
         """The action at one raw observation. `mask: bool[A]` is a hard mask for this call."""
         inputs = {field.name: field.read(x) for field, x in self._find(obs, state, info, mask, step)}
@@ -152,7 +167,7 @@ class PortablePolicy:
         files.save_arrays(as_path(path), "policy", FORMAT_VERSION, as_bytes, meta)
 
 
-def _stored(label: Any) -> Any:
+def _stored(label: Hashable) -> Hashable:
     """A label as JSON can hold it: a number, a flag, or else text."""
     label = label.item() if isinstance(label, np.number | np.bool_) else label
     return (
@@ -187,14 +202,14 @@ def load_policy(path: str | os.PathLike[str]) -> PortablePolicy:
 
 
 def flatten(
-    function: Callable[..., Any], specs: Mapping[str, Any], columns: Columns | None
+    function: Callable[..., tuple[Array, Array]], specs: Mapping[str, object], columns: Columns | None
 ) -> tuple[tuple[Field, ...], Program]:
     """`function(**specs)` as a program over named arrays: those that it uses, and all of `obs`."""
     fields, tree = fields_of(specs, columns), jax.tree.structure(specs)
     read = xla.inputs_read(lambda arguments: function(**arguments), specs)
     used = [field for field, is_read in zip(fields, read, strict=True) if is_read or field.path[0] == "obs"]
 
-    def program(inputs: Mapping[str, Any]) -> tuple[Array, Array]:
+    def program(inputs: Mapping[str, ArrayLike]) -> tuple[Array, Array]:
         leaves = [inputs[f.name] if f in used else jnp.zeros(f.shape, f.dtype) for f in fields]
         return function(**jax.tree.unflatten(tree, leaves))
 

@@ -1,7 +1,7 @@
 """A learned greedy policy, with its restriction and scaling."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from chex import ArrayTree
 from jax import Array
+from jax.typing import ArrayLike
 
 from csrl_jax.base import contexts, trees
 from csrl_jax.base.columns import Columns
@@ -47,7 +49,7 @@ class Policy:
     example: View
     first_action: int = 0
     columns: Columns | None = None
-    labels: tuple[Any, ...] | None = None
+    labels: tuple[Hashable, ...] | None = None
 
     def __post_init__(self) -> None:
         rules = self.restrictions.bound(self.columns, self.labels)
@@ -80,7 +82,7 @@ class Policy:
         ]
 
     @property
-    def actions(self) -> tuple[Any, ...]:
+    def actions(self) -> tuple[Hashable, ...]:
         """The actions' labels, in the order of a mask. Without labels, these are the actions' numbers."""
         return self.labels or tuple(range(self.first_action, self.first_action + self.num_actions))
 
@@ -90,7 +92,13 @@ class Policy:
         return self.restrictions.names[0]
 
     def __call__(
-        self, obs: Any, *, state: Any = None, info: Any = None, mask: Any = None, step: Any = None
+        self,
+        obs: object,
+        *,
+        state: object = None,
+        info: object = None,
+        mask: object = None,
+        step: ArrayLike | None = None,
     ) -> int:
         """The action at one observation. `mask: bool[A]` is a hard mask for this call.
 
@@ -99,7 +107,13 @@ class Policy:
         return self._portable(obs, state=state, info=info, mask=mask, step=step)
 
     def decide(
-        self, obs: Any, *, state: Any = None, info: Any = None, mask: Any = None, step: Any = None
+        self,
+        obs: object,
+        *,
+        state: object = None,
+        info: object = None,
+        mask: object = None,
+        step: ArrayLike | None = None,
     ) -> tuple[Array, Array]:
         """`(action, ok)`, as a pure function for `jit` and `vmap`.
 
@@ -113,7 +127,7 @@ class Policy:
         """Write one `.npz` file that runs without this package, Flax or the rules' code."""
         self._portable.save(path)
 
-    def _is_valid(self, obs: Any, seen: Any) -> Array:
+    def _is_valid(self, obs: ArrayTree, seen: Any) -> Array:
         """Whether the columns accept `obs`, and the learner can act on what it has `seen` of it."""
         fields, leaves = fields_of({"obs": self.example.obs}, self.columns), jax.tree.leaves(obs)
         valid = jnp.bool(True)
@@ -125,7 +139,9 @@ class Policy:
             valid &= jnp.all((seen >= 0) & (seen < states))
         return valid & trees.is_finite(leaves if self.scale_observation is None else seen)
 
-    def _choose(self, obs: Any, written: Array, hard: Array, mask: Array, step: Array) -> tuple[Array, Array]:
+    def _choose(
+        self, obs: ArrayTree, written: Array, hard: Array, mask: Array, step: Array
+    ) -> tuple[Array, Array]:
         seen = obs if self.scale_observation is None else self.scale_observation(obs)
         now, hard = self.learner.at_step(self._acting, step), hard & mask
         action = self.learner.greedy(now, seen, with_fallback(written, hard)[0][0])
@@ -152,7 +168,9 @@ class Policy:
     @cached_property
     def _portable(self) -> export.PortablePolicy:
         @contexts.true_float32()
-        def decide(obs: Any, state: Any, info: Any, has_info: Array, mask: Array, step: Array) -> Any:
+        def decide(
+            obs: ArrayTree, state: object, info: object, has_info: Array, mask: Array, step: Array
+        ) -> tuple[Array, Array]:
             masks = self.restrictions.written(View(obs, state, info), self.num_actions)
             if self._info_is_optional:
                 first = self.restrictions.written(View(obs, state), self.num_actions)

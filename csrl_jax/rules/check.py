@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from chex import ArrayTree
 
 from csrl_jax.base.errors import InputError
 from csrl_jax.rules.sets import UNRESTRICTED, Restrictions
@@ -40,7 +41,7 @@ class Finding:
 
     kind: str
     rule: str
-    example: Any
+    example: ArrayTree
     message: str
 
     def __str__(self) -> str:
@@ -52,7 +53,7 @@ def without_example(warning: str) -> str:
     return warning.partition(_EXAMPLE)[0]
 
 
-def show(obs: Any) -> str:
+def show(obs: object) -> str:
     with np.printoptions(precision=4, threshold=64, suppress=True, linewidth=10_000):
         return str(jax.tree.map(lambda x: str(np.asarray(x)), obs))
 
@@ -62,7 +63,7 @@ def examine(restrictions: Restrictions, samples: Samples) -> tuple[Restrictions,
     names, hard = restrictions.names, samples.hard
     masks = samples.written & hard[:, None]
 
-    def example(where: np.ndarray) -> Any:
+    def example(where: np.ndarray) -> ArrayTree:
         return jax.tree.map(lambda x: x[np.argmax(where)], samples.obs)
 
     if (stuck := ~hard.any(-1)).any():

@@ -5,30 +5,30 @@ the columns of a log, so it asks `around` how the observation that it is shown i
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from csrl_jax.base.columns import Columns
 from csrl_jax.base.errors import InputError, check_choice
 from csrl_jax.base.names import key, listed, places
 
-Layouts = frozenset[tuple[Columns, tuple[Any, ...]]]
+Layouts = frozenset[tuple[Columns, tuple[Hashable, ...]]]
 """`(columns, labels)` pairs. Either is empty where it is not known."""
 
-_outermost: ContextVar[tuple[Any, Layouts]] = ContextVar("layouts", default=(None, frozenset()))
+_outermost: ContextVar[tuple[object, Layouts]] = ContextVar("layouts", default=(None, frozenset()))
 
 
 class Agreed(NamedTuple):
     """What several layouts say together. Unless `ordered`, they cannot be those of one flat observation."""
 
     columns: Columns
-    labels: tuple[Any, ...]
+    labels: tuple[Hashable, ...]
     ordered: bool
 
 
 @contextlib.contextmanager
-def laid_out(obs: Any, layouts: Layouts) -> Iterator[None]:
+def laid_out(obs: object, layouts: Layouts) -> Iterator[None]:
     """Let the rules inside know of `layouts`, unless a caller has already said how `obs` is laid out."""
     outer = _outermost.get()
     token = _outermost.set(outer if outer[0] is obs and outer[1] else (obs, layouts))
@@ -38,7 +38,7 @@ def laid_out(obs: Any, layouts: Layouts) -> Iterator[None]:
         _outermost.reset(token)
 
 
-def around() -> tuple[Any, Layouts]:
+def around() -> tuple[object, Layouts]:
     """The observation at which rules are being asked, and its layouts."""
     return _outermost.get()
 
@@ -58,11 +58,11 @@ def spelling(columns: Columns, name: str) -> str:
     return found or name
 
 
-def _keys(names: tuple[Any, ...]) -> list[str]:
+def _keys(names: tuple[Hashable, ...]) -> list[str]:
     return list(map(key, names))
 
 
-def check_labels(own: tuple[Any, ...], given: tuple[Any, ...]) -> None:
+def check_labels(own: tuple[Hashable, ...], given: tuple[Hashable, ...]) -> None:
     """An action is known by its index outside, so there can be only one order."""
     if own and given and _keys(own) != _keys(given):
         raise InputError(
@@ -77,7 +77,7 @@ def agreed(layouts: Layouts) -> Agreed:
     names: list[str] = []
     words: dict[str, tuple[str, ...]] = {}
     optional: set[str] = set()
-    labels: tuple[Any, ...] = ()
+    labels: tuple[Hashable, ...] = ()
     for columns, actions in ranked:
         check_labels(actions, labels)
         labels, earlier = labels or actions, tuple(names)

@@ -2,8 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable, Container, Iterable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from csrl_jax.base.errors import InputError, check_choice
 from csrl_jax.base.names import has_names, listed, parts_of, pick, places
 from csrl_jax.rules import layouts
 
+T = TypeVar("T")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _OPERATORS = (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), "lt", "le", "gt", "ge")
 _OPERATORS += ("neg", "pos", "abs", "invert", "bool", "int", "float", "index")
@@ -34,7 +35,7 @@ class Words:
         valid = (index >= 0) & (index < len(words)) & (index == jnp.floor(index))
         self._index = jnp.where(valid, index.astype(jnp.float32), jnp.nan)
 
-    def _is(self, word: Any) -> Array:
+    def _is(self, word: object) -> Array:
         if not isinstance(word, str):
             self._refuse()
         place = places(f"The column {self._name!r}", self._words, [word])[0]
@@ -57,7 +58,7 @@ class Words:
     def __ne__(self, other: object) -> Array:  # type: ignore[override]
         return ~(self == other)
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise InputError(
             f"The column {self._name!r} holds words ({listed(self._words)}), which have no order and no "
             f"arithmetic. Compare it with a word by `==`, `!=` or `.isin([...])`, or ask "
@@ -76,16 +77,16 @@ class _Number:
     def __jax_array__(self) -> Array:
         return self._value
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._value, name)
 
-    def _apply(self, method: str, *others: Any) -> Any:
+    def _apply(self, method: str, *others: object) -> object:
         if any(isinstance(other, str) for other in others):
             self.isin()
         others = tuple(x._value if isinstance(x, _Number) else x for x in others)
         return getattr(self._value, method)(*others)
 
-    def isin(self, *_: Any) -> NoReturn:
+    def isin(self, *_: object) -> NoReturn:
         raise _NotWords(
             f"The column {self._name!r} is not known to hold words. If it does, list them, as in "
             f"by_name(..., categories={{{self._name!r}: [...]}}), or give by_name a log's `columns`. "
@@ -111,7 +112,7 @@ jax.tree_util.register_pytree_node(
 class Named(dict[str, Any]):
     """What a `by_name` function is given."""
 
-    def __init__(self, values: Mapping[str, Any], numbers: Mapping[str, Array]):
+    def __init__(self, values: Mapping[str, object], numbers: Mapping[str, Array]):
         super().__init__(values)
         self._numbers = numbers
         self.read: set[str] = set()
@@ -120,7 +121,7 @@ class Named(dict[str, Any]):
         self.read.add(name := layouts.spelling(Columns(self), name))
         return super().__getitem__(name)
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: object = None) -> Any:
         """The same as `obs[name]`: a misspelt name never falls back on a default."""
         return self[name]
 
@@ -129,7 +130,7 @@ class Named(dict[str, Any]):
         return jnp.isnan(self._numbers[layouts.spelling(Columns(self), name)])
 
 
-def _numbers(obs: Any, columns: Columns, own: list[str], ordered: bool) -> list[Array]:
+def _numbers(obs: object, columns: Columns, own: list[str], ordered: bool) -> list[Array]:
     """The entries of `obs` in the columns `own`, each in the type that it has there."""
     what = "The observation"
     if (parts := parts_of(obs, columns)) is not None:
@@ -153,7 +154,9 @@ def _numbers(obs: Any, columns: Columns, own: list[str], ordered: bool) -> list[
     return [jnp.asarray(cell).reshape(()) for cell in cells]
 
 
-def _locate(obs: Any, own: Columns, labels: tuple[Any, ...]) -> tuple[dict[str, Array], dict[str, Any]]:
+def _locate(
+    obs: object, own: Columns, labels: tuple[Hashable, ...]
+) -> tuple[dict[str, Array], dict[str, tuple[str, ...]]]:
     """For each of a rule's `own` columns, its number in `obs`, and the words that number them there."""
     shown, outer = layouts.around()
     columns, known_labels, ordered = layouts.agreed(outer)
@@ -170,10 +173,10 @@ def _locate(obs: Any, own: Columns, labels: tuple[Any, ...]) -> tuple[dict[str, 
     layouts.check_columns(own, columns)
     spelt = [layouts.find(columns, name) or name for name in own]
     numbers = dict(zip(own, _numbers(obs, columns, spelt, ordered), strict=True))
-    return numbers, {name: columns.categories.get(there) for name, there in zip(own, spelt, strict=True)}
+    return numbers, {name: columns.categories.get(there, ()) for name, there in zip(own, spelt, strict=True)}
 
 
-def translated(obs: Any, own: Columns, labels: tuple[Any, ...]) -> Array:
+def translated(obs: object, own: Columns, labels: tuple[Hashable, ...]) -> Array:
     """`obs` as a flat observation with the columns `own`. A word that they do not have becomes missing."""
     numbers, words = _locate(obs, own, labels)
     for name in own:
@@ -188,12 +191,12 @@ def translated(obs: Any, own: Columns, labels: tuple[Any, ...]) -> Array:
     return flat.reshape(()) if len(own) == 1 and flat.dtype.kind in "iu" else flat
 
 
-def ask(function: Callable[[Named], Any], obs: Any, own: Columns, labels: tuple[Any, ...]) -> Any:
+def ask(function: Callable[[Named], T], obs: object, own: Columns, labels: tuple[Hashable, ...]) -> T:
     """What `function`, written for the columns `own`, says at an observation."""
     numbers, words = _locate(obs, own, labels)
 
     def named(numbers: Mapping[str, Array], tried: Container[str] = ()) -> Named:
-        values: dict[str, Any] = {
+        values: dict[str, object] = {
             name: _Number(name, x) if name in tried else x for name, x in numbers.items()
         }
         for name in own:

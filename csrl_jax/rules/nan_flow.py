@@ -8,7 +8,7 @@ converted. Values are never changed.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from csrl_jax.base import xla
 
+T = TypeVar("T")
 _ELEMENTWISE = {
     *("lt", "le", "gt", "ge", "eq", "ne", "lt_to", "le_to", "eq_to", "is_finite", "not", "and", "or", "xor"),
     *("add", "sub", "mul", "div", "rem", "max", "min", "neg", "abs", "sign", "clamp", "pow", "integer_pow"),
@@ -39,47 +40,47 @@ _IGNORE_NANS = {"fmax", "fmin", "nanmedian", "nanquantile", "nanpercentile"}
 class _Value(NamedTuple):
     """`doubt` is None where tracing already shows that there is none."""
 
-    array: Any
-    doubt: Any = None
+    array: Array
+    doubt: Array | None = None
 
     @property
     def doubts(self) -> Array:
         return jnp.zeros(jnp.shape(self.array), bool) if self.doubt is None else self.doubt
 
     @property
-    def with_nans(self) -> Any:
+    def with_nans(self) -> Array | None:
         """The doubt of what is derived from this value and cannot hold a NaN itself."""
         return _either(self.doubt, jnp.isnan(self.array)) if _is_float(self.array) else self.doubt
 
 
-def _is_float(x: Any) -> bool:
+def _is_float(x: object) -> bool:
     return isinstance(x, float) or (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact))
 
 
-def _either(*doubts: Any) -> Any:
+def _either(*doubts: Array | None) -> Any:
     present = [doubt for doubt in doubts if doubt is not None]
     return functools.reduce(jnp.logical_or, present) if present else None
 
 
-def _anywhere(*doubts: Any) -> Any:
+def _anywhere(*doubts: Array | None) -> Array | None:
     return _either(*(jnp.any(doubt) for doubt in doubts if doubt is not None))
 
 
-def _spread(array: Any, doubt: Any) -> _Value:
+def _spread(array: Array, doubt: Array | None) -> _Value:
     return _Value(array, None if doubt is None else jnp.broadcast_to(doubt, jnp.shape(array)))
 
 
-def _filled(values: Sequence[_Value], more: Any = None) -> list[_Value]:
+def _filled(values: Sequence[_Value], more: Array | None = None) -> list[_Value]:
     """Values whose doubts are all arrays, as control flow needs, and include `more`."""
     return [_spread(value.array, _either(value.doubts, more)) for value in values]
 
 
-def _doubt(equation: Any, inputs: list[_Value], outputs: list[Any]) -> list[Any]:
+def _doubt(equation: xla.JaxprEqn, inputs: list[_Value], outputs: list[Array]) -> list[Array | None]:
     """The doubt of each output of one operation, in a shape that broadcasts to it."""
     name, params, first = equation.primitive.name, equation.params, inputs[0]
     tests_nan = name == "is_finite" or (name in ("eq", "ne") and first.array is inputs[1].array)
     keeps_nans = all(map(_is_float, outputs)) and name != "sort" and not name.endswith("callback")
-    doubts = [value.doubt if tests_nan or keeps_nans else value.with_nans for value in inputs]
+    doubts: list[Any] = [value.doubt if tests_nan or keeps_nans else value.with_nans for value in inputs]
     if all(doubt is None for doubt in doubts):
         return [None] * len(outputs)
 
@@ -107,7 +108,7 @@ def _doubt(equation: Any, inputs: list[_Value], outputs: list[Any]) -> list[Any]
     return [_anywhere(*doubts)] * len(outputs)
 
 
-def _bind(equation: Any, arrays: Sequence[Any], **changes: Any) -> list[Any]:
+def _bind(equation: xla.JaxprEqn, arrays: Sequence[Array], **changes: object) -> list[Array]:
     result = equation.primitive.bind(*arrays, **(equation.params | changes))
     return list(result) if equation.primitive.multiple_results else [result]
 
@@ -143,7 +144,7 @@ def _while(params: Any, inputs: list[_Value]) -> list[_Value]:
     return _filled(carry, test(carry).doubt)
 
 
-def _apply(equation: Any, inputs: list[_Value]) -> list[_Value]:
+def _apply(equation: xla.JaxprEqn, inputs: list[_Value]) -> list[_Value]:
     name, params = equation.primitive.name, equation.params
     if name in _CALLS and params.get("name") not in _IGNORE_NANS:
         return _run(params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"], inputs)
@@ -158,11 +159,11 @@ def _apply(equation: Any, inputs: list[_Value]) -> list[_Value]:
     return list(map(_spread, outputs, doubts))
 
 
-def _run(program: Any, inputs: Sequence[_Value]) -> list[_Value]:
+def _run(program: xla.Traced, inputs: Sequence[_Value]) -> list[_Value]:
     return xla.interpret(program, inputs, _Value, _apply)
 
 
-def follow(function: Callable[[Any], Array], argument: Any) -> tuple[Array, Array | None]:
+def follow(function: Callable[[T], Array], argument: T) -> tuple[Array, Array | None]:
     """`function(argument)`, and which of its entries a NaN decided; None if none ever can be.
 
     A NaN decides nothing where the function does not read it, replaces it, or tests for it with

@@ -49,7 +49,7 @@ class Rule:
     layouts: Layouts = frozenset()
     finds_columns: bool = False
 
-    def __call__(self, obs: Any, state: Any = None, info: Any = None) -> Array:
+    def __call__(self, obs: object, state: object = None, info: object = None) -> Array:
         return self.mask(View(obs, state, info))
 
     def within(self, layouts: Layouts) -> "Rule":
@@ -78,10 +78,10 @@ class HasRule(Protocol):
     def rule(self) -> Rule: ...
 
 
-RuleLike = Rule | HasRule | Callable[[Any], Any]
+RuleLike = Rule | HasRule | Callable[[Any], object]
 
 
-def _in_order(what: str, value: Any) -> Any:
+def _in_order(what: str, value: object) -> object:
     """An entry per action. If they have names, those must be the actions' labels or their indices."""
     labels = agreed(around()[1]).labels
     if (parts := parts_of(value, labels)) is None:
@@ -94,12 +94,12 @@ def _in_order(what: str, value: Any) -> Any:
     return by_action(what, value, labels or range(len(parts)))
 
 
-def _call(function: Callable[[Any], Any], argument: Any) -> Array:
+def _call(function: Callable[[Any], object], argument: object) -> Array:
     said = function(argument)
     return as_returned_array(function, _in_order(f"What {definition(function)} returned", said))
 
 
-def describe(function: Any) -> str:
+def describe(function: object) -> str:
     """The first paragraph of a function's docstring, on one line."""
     while isinstance(function, functools.partial):
         function = function.func
@@ -207,7 +207,7 @@ def prerequisites(graph: Any, done: Callable[[Any], Array]) -> Rule:
     return Rule(mask, description="Take an action that is not done and whose prerequisites all are.")
 
 
-def from_state(function: Callable[[Any], Any]) -> Rule:
+def from_state(function: Callable[[Any], object]) -> Rule:
     """A rule that reads the environment's state instead of the observation."""
 
     def mask(view: View) -> Array:
@@ -218,7 +218,7 @@ def from_state(function: Callable[[Any], Any]) -> Rule:
     return Rule(mask, reads=frozenset({"state"}), description=describe(function))
 
 
-def from_info(function: Callable[[Any], Any], *, at_reset: RuleLike | None = None) -> Rule:
+def from_info(function: Callable[[Any], object], *, at_reset: RuleLike | None = None) -> Rule:
     """A rule that reads the `info` of the step that led to the current observation.
 
     A gymnax reset gives no `info`, so there `at_reset` is the rule for an episode's first step.

@@ -1,8 +1,7 @@
 """A set of K restrictions: one function to `bool[K, A]`, and a partial order."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -69,11 +68,13 @@ class Restrictions:
         return known.columns if known.columns and known.ordered else None
 
     @property
-    def labels(self) -> tuple[Any, ...] | None:
+    def labels(self) -> tuple[Hashable, ...] | None:
         """The actions' labels, if the rules know them."""
         return agreed(self.layouts).labels or None
 
-    def bound(self, columns: Sequence[str] | None, labels: Sequence[Any] | None = None) -> "Restrictions":
+    def bound(
+        self, columns: Sequence[str] | None, labels: Sequence[Hashable] | None = None
+    ) -> "Restrictions":
         """The same set, for observations with these columns and actions with these labels.
 
         Rules with names then find their columns by name, and compare words as `columns` numbers them.
@@ -157,7 +158,7 @@ class Restrictions:
         """The masks that learners obey, `bool[K, A]`, and which rules left no action, `bool[K]`."""
         return with_fallback(*self.written(view, num_actions))
 
-    def at_observation(self, obs: Any, num_actions: int) -> Array:
+    def at_observation(self, obs: object, num_actions: int) -> Array:
         """`allowed` for a state that is not being visited, of which only the observation is known."""
         if others := self.reads - {"obs"}:
             raise InputError(
@@ -167,7 +168,7 @@ class Restrictions:
         return self.allowed(View(obs), num_actions)[0]
 
 
-def _misses_optional(obs: Any, columns: Columns) -> Array:
+def _misses_optional(obs: object, columns: Columns) -> Array:
     leaves = jax.tree.map(jnp.asarray, obs)
     missing = jnp.bool(False)
     for field, leaf in zip(fields_of({"obs": leaves}, columns), jax.tree.leaves(leaves), strict=True):

@@ -4,14 +4,17 @@ Trees follow a slope across many columns badly, so each model also gets a linear
 and the differences of columns that move together, such as a measure and its baseline.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from csrl_jax.base.columns import Numbers
 from csrl_jax.screening.encoding import Scaling
 
 _MOST_ROUNDS, _PATIENCE, _LEAST_ROWS = 200, 6, 40
@@ -64,13 +67,13 @@ class Boosted:
     def linear(self, x: np.ndarray) -> np.ndarray:
         return self.scaling(x) @ self.slopes
 
-    def extended(self, x: Any, xp: Any = np) -> Any:
+    def extended(self, x: Numbers, xp: ModuleType = np) -> Numbers:
         """All the columns that the trees may split on."""
         z = self.scaling(x, xp)
-        quadratic = [(z @ bend * z).sum(-1, keepdims=True) for bend in self.bends]
+        quadratic: list[Numbers] = [(z @ bend * z).sum(-1, keepdims=True) for bend in self.bends]
         return xp.concatenate([x, z @ self.slopes, *quadratic], -1)
 
-    def __call__(self, x: Any, xp: Any = np) -> Any:
+    def __call__(self, x: Numbers, xp: ModuleType = np) -> Numbers:
         """LightGBM evaluates NumPy's rows, and with `jax.numpy` as `xp` a copy of the trees evaluates one."""
         if self.booster is None:
             return xp.zeros((*x.shape[:-1], 1), np.float32) + self.offset
@@ -111,7 +114,9 @@ class _Forest(NamedTuple):
 
     @classmethod
     def of(cls, trees: list[dict[str, Any]]) -> "_Forest":
-        def nodes(node: dict[str, Any], turns: dict[int, int]) -> Any:
+        def nodes(
+            node: dict[str, Any], turns: dict[int, int]
+        ) -> Iterator[tuple[dict[str, Any], dict[int, int]]]:
             yield node, turns
             for side, turn in (("left_child", 1), ("right_child", -1)):
                 if side in node:
@@ -133,7 +138,7 @@ class _Forest(NamedTuple):
             column, np.where(rounded > threshold, np.nextafter(rounded, -np.inf), rounded), path, value
         )
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: np.ndarray | Array) -> Any:
         """`float[T]`: each tree's value at one row."""
         turns = jnp.where(x[self.column] <= self.threshold, 1, -1).astype(jnp.int8)
         return ((self.path * turns[:, None] >= 0).all(-1) * self.value).sum(-1)
@@ -173,7 +178,12 @@ def _fits(
 
 
 def _grow(
-    sample: Sample, plain: Boosted, label: np.ndarray, weight: np.ndarray, loss: float, **settings: Any
+    sample: Sample,
+    plain: Boosted,
+    label: np.ndarray,
+    weight: np.ndarray,
+    loss: float,
+    **settings: float | str,
 ) -> Boosted:
     """`plain` with trees, if they bring the held-out rows' mean loss below its `loss`."""
     import lightgbm  # it needs OpenMP, which nothing but screening does
@@ -182,7 +192,7 @@ def _grow(
     start = np.broadcast_to(plain.offset, (len(x), len(plain.offset))).squeeze()
     settings = _SETTINGS | {"num_leaves": int(np.clip(len(x) ** 0.25, 4, 16))} | settings
 
-    def dataset(rows: np.ndarray, reference: Any = None) -> Any:
+    def dataset(rows: np.ndarray, reference: lightgbm.Dataset | None = None) -> lightgbm.Dataset:
         return lightgbm.Dataset(x[rows], label[rows], reference, weight[rows], init_score=start[rows])
 
     train = dataset(~sample.held_out)
@@ -199,7 +209,9 @@ def _is_enough(sample: Sample) -> bool:
     return held_out >= _LEAST_ROWS / 4 and len(sample.x) - held_out >= _LEAST_ROWS
 
 
-def regress(sample: Sample, y: np.ndarray, weight: np.ndarray, offset: float, **settings: Any) -> Boosted:
+def regress(
+    sample: Sample, y: np.ndarray, weight: np.ndarray, offset: float, **settings: float | str
+) -> Boosted:
     """Weighted least squares, starting from the constant `offset`. There is one output."""
     fits = _fits(sample, (y - offset)[:, None], weight)
     plain, out = Boosted(np.array([offset], np.float32), sample.scaling, *fits), sample.held_out
@@ -224,7 +236,7 @@ def classify(sample: Sample, label: np.ndarray, classes: int) -> Boosted:
     return _grow(sample, plain, label, ones, -np.log(shares[label[sample.held_out]]).mean(), **kind)
 
 
-def probabilities(model: Boosted, x: Any, xp: Any = np) -> Any:
+def probabilities(model: Boosted, x: Numbers, xp: ModuleType = np) -> Numbers:
     """`float[..., classes]`, from a model that `classify` made of at least two classes."""
     logits = model(x, xp)
     if len(model.offset) == 1:

@@ -1,10 +1,11 @@
 """A log's columns as the numbers that models take: a flag for each common word and for a missing value."""
 
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
-from csrl_jax.base.columns import Columns
+from csrl_jax.base.columns import Columns, Numbers
 
 MOST_WORDS = 32
 """Of one column. The rarer ones are not told apart."""
@@ -37,7 +38,7 @@ class Encoding(NamedTuple):
         source, word, usual = zip(*entries or [(0, -2, 0)], strict=True)
         return cls(np.array(source), np.array(word, np.int32), np.array(usual, np.float32))
 
-    def __call__(self, obs: Any, xp: Any = np) -> Any:
+    def __call__(self, obs: Numbers, xp: ModuleType = np) -> Numbers:
         """`float32[..., D] -> float32[..., E]`, with NumPy or with `jax.numpy` as `xp`."""
         values = obs[..., self.source]
         missing = xp.isnan(values)
@@ -63,5 +64,5 @@ class Scaling(NamedTuple):
         scale = np.where(high > low, inside.std(0), np.inf)
         return cls(*(each.astype(np.float32) for each in (low, high, inside.mean(0), scale)))
 
-    def __call__(self, x: Any, xp: Any = np) -> Any:
+    def __call__(self, x: Numbers, xp: ModuleType = np) -> Numbers:
         return (xp.clip(x, self.low, self.high) - self.mean) / self.scale

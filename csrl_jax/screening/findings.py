@@ -1,7 +1,7 @@
 """What a screening found, as plain numbers for its summary and its report."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,11 +34,11 @@ class Change(NamedTuple):
             and overall. For words, the second is the commonest word there and the third is None.
     """
 
-    usual: Any
-    instead: Any
+    usual: Hashable
+    instead: Hashable
     share: float
     states: list[int]
-    columns: list[tuple[str, Any, float | None]]
+    columns: list[tuple[str, str | float, float | None]]
 
 
 class Finding(NamedTuple):
@@ -83,8 +83,10 @@ class Findings(NamedTuple):
         return max(better, key=lambda rule: rule.estimate.low, default=None)
 
 
-def _telling(log: Log, there: np.ndarray, everywhere: np.ndarray) -> list[tuple[str, Any, float | None]]:
-    found: list[tuple[float, tuple[str, Any, float | None]]] = []
+def _telling(
+    log: Log, there: np.ndarray, everywhere: np.ndarray
+) -> list[tuple[str, str | float, float | None]]:
+    found: list[tuple[float, tuple[str, str | float, float | None]]] = []
     for name, *both in zip(log.columns, there.T, everywhere.T, strict=True):
         here, overall = (x[~np.isnan(x)] for x in both)
         if len(here) < max(_LEAST_EPISODES, len(there) / 2):

@@ -12,12 +12,12 @@ contrast between randomised arms (Robins, 1994; Boruvka et al., 2018), and needs
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from csrl_jax.screening.measurements import Measurements
-from csrl_jax.screening.models import Effects, Model
+from csrl_jax.screening.models import Effects, Matrix, Model
 from csrl_jax.screening.rows import Rows
 from csrl_jax.screening.states import States
 from csrl_jax.screening.strata import with_levels
@@ -138,7 +138,7 @@ class Fold:
             self.effects = self.model.effects(self._chosen_by)
             self._own = self.effects.advantages[rows.point, rows.action] - later
 
-    def _over(self, features: Any) -> Linear:
+    def _over(self, features: Matrix) -> Linear:
         same = features is self.model.features
         return self._linear if same else Linear(self.rows, with_levels(features, self.rows.groups))
 
@@ -193,7 +193,7 @@ class Fold:
         features[:, 1:] = (features - features.mean(0))[:, 1:] / np.maximum(features.std(0)[1:], 1e-6)
         return Linear(rows, features, np.arange(len(rows))).projector(self.train * rows.onward)
 
-    def _returns(self, decay: float, tamed: np.ndarray, wild: Any = 0) -> np.ndarray:
+    def _returns(self, decay: float, tamed: np.ndarray, wild: np.ndarray | int = 0) -> np.ndarray:
         """`float[N]`: the decaying sum of `tamed + wild` from each row on, less what the past foretold."""
         rows = self.rows
         if rows.horizon == 1:

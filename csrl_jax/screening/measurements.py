@@ -6,10 +6,12 @@ Wager, 2021), so a poor fit to the outcome does not pass for an effect.
 
 import itertools
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from csrl_jax.base.columns import Numbers
 from csrl_jax.screening import boosting
 from csrl_jax.screening.boosting import Boosted, Sample
 from csrl_jax.screening.encoding import Encoding, Scaling
@@ -32,15 +34,15 @@ class _Actions(NamedTuple):
     group: np.ndarray
     counts: np.ndarray
 
-    def habit(self, model: Boosted, x: Any, xp: Any = np) -> Any:
+    def habit(self, model: Boosted, x: Numbers, xp: ModuleType = np) -> Numbers:
         within = self.counts / np.maximum(np.bincount(self.group, self.counts), 1)[self.group]
         return boosting.probabilities(model, x, xp)[..., self.group] * within.astype(np.float32)
 
-    def support(self, habit: Any, xp: Any = np) -> Any:
+    def support(self, habit: Any, xp: ModuleType = np) -> Any:
         total = self.counts.sum()
         return xp.where(habit >= np.minimum(LEAST_CHANCE, self.counts / total / 4), habit * total, 0)
 
-    def scores(self, advantages: Any, habit: Any, xp: Any = np) -> Any:
+    def scores(self, advantages: Any, habit: Any, xp: ModuleType = np) -> Any:
         """`advantages` are in standard deviations of the noise."""
         support = self.support(habit, xp)
         return supported_first(advantages - _PESSIMISM / xp.sqrt(1 + support), habit, support, xp)
@@ -55,7 +57,7 @@ class _Trees(NamedTuple):
     effects: dict[int, Boosted]
     constant: np.ndarray
 
-    def advantages(self, x: Any, habit: Any, xp: Any = np) -> Any:
+    def advantages(self, x: Numbers, habit: Numbers, xp: ModuleType = np) -> Numbers:
         effects = xp.zeros_like(habit) + self.constant
         for action, model in self.effects.items():
             unit = [-1, 1] if len(self.constant) == 2 else np.arange(len(self.constant)) == action
@@ -66,7 +68,7 @@ class _Trees(NamedTuple):
 class _Pooled(NamedTuple):
     folds: Sequence[_Trees]
 
-    def __call__(self, obs: Any, xp: Any = np) -> Any:
+    def __call__(self, obs: Any, xp: ModuleType = np) -> Any:
         habits, advantages = [], []
         for fold in self.folds:
             x = fold.encoding(obs, xp)
@@ -75,7 +77,7 @@ class _Pooled(NamedTuple):
         actions = self.folds[0].actions._replace(counts=np.mean([f.actions.counts for f in self.folds], 0))
         return actions.scores(sum(advantages) / len(habits), sum(habits) / len(habits), xp)
 
-    def support(self, obs: Any, xp: Any = np) -> Any:
+    def support(self, obs: Any, xp: ModuleType = np) -> Any:
         """`float[..., A]`, in proportion to the actions' chances under current practice."""
         habits = [fold.actions.habit(fold.practice, fold.encoding(obs, xp), xp) for fold in self.folds]
         return self.folds[0].actions.support(sum(habits) / len(habits), xp)

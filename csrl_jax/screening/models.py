@@ -1,16 +1,21 @@
 """What screening learns from the training episodes of one fold. `states` and `measurements` each do it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+from scipy import sparse
 
+from csrl_jax.base.columns import Numbers
+
+Matrix: TypeAlias = np.ndarray | sparse.csr_array
 LEAST_SUPPORT = 10
 """A policy leaves the most usual action only for one that about this many similar decisions took."""
 
 
 class Ranking(Protocol):
-    def __call__(self, obs: Any, xp: Any = np) -> Any:
+    def __call__(self, obs: Numbers, xp: ModuleType = np) -> Numbers:
         """`float[..., A]`, highest for the action to take: for NumPy's rows, or for one row in JAX."""
 
 
@@ -43,15 +48,15 @@ class Model(Protocol):
     habit: np.ndarray
     support: np.ndarray
     chance: np.ndarray
-    features: Any
-    plain: Any
+    features: Matrix
+    plain: Matrix
     confounders: np.ndarray | None
     rounds: int
 
     def effects(self, errors: np.ndarray) -> Effects:
         """From `float[N]`, how much better than expected things went after each row's action."""
 
-    def features_for(self, policy: np.ndarray, effects: Effects) -> Any:
+    def features_for(self, policy: np.ndarray, effects: Effects) -> Matrix:
         """Features for the gain of `policy: int[P]`."""
 
     @staticmethod
@@ -59,6 +64,6 @@ class Model(Protocol):
         """One ranking from those of all folds."""
 
 
-def supported_first(cautious: Any, habit: Any, support: Any, xp: Any = np) -> Any:
+def supported_first(cautious: Numbers, habit: Numbers, support: Numbers, xp: ModuleType = np) -> Numbers:
     """Scores in the order of `cautious`. Actions with little support come last, in the order of habit."""
     return xp.where(support >= LEAST_SUPPORT, cautious / (1 + abs(cautious)), habit - 3)

@@ -1,6 +1,5 @@
 """Policies on a log's observations: a ranking of the actions as a `Policy`, and current practice."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ from csrl_jax.base.masks import masked_argmax
 from csrl_jax.logs.log import Log
 from csrl_jax.rules.rule import View
 from csrl_jax.rules.sets import Restrictions
+from csrl_jax.screening.models import Ranking
 from csrl_jax.screening.states import Table, are_shared
 
 
@@ -20,16 +20,16 @@ from csrl_jax.screening.states import Table, are_shared
 class _Ranked:
     """The part of a learner that a `Policy` calls."""
 
-    ranking: Callable[[Any, Any], Array]
+    ranking: Ranking
 
-    def at_step(self, state: Any, step: Any) -> Any:
+    def at_step(self, state: tuple[()], step: Array) -> tuple[()]:
         return state
 
-    def greedy(self, state: Any, obs: Any, allowed: Array) -> Array:
+    def greedy(self, state: tuple[()], obs: Array, allowed: Array) -> Array:
         return masked_argmax(self.ranking(jnp.asarray(obs), jnp), allowed)
 
 
-def policy_fields(log: Log, ranking: Callable[[Any, Any], Array], rules: Restrictions) -> dict[str, Any]:
+def policy_fields(log: Log, ranking: Ranking, rules: Restrictions) -> dict[str, Any]:
     """The arguments of a policy that takes the allowed action with the highest `ranking(obs, jax.numpy)`."""
     return {
         "learner": _Ranked(ranking),
@@ -43,7 +43,7 @@ def policy_fields(log: Log, ranking: Callable[[Any, Any], Array], rules: Restric
     }
 
 
-def imitation(log: Log, ranking: Any) -> Any:
+def imitation(log: Log, ranking: Any) -> Ranking:
     """Current practice as a ranking of the actions by their weights. Any of the log's serves."""
     if not log.states:
         return ranking.support

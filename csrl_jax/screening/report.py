@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jinja2
 import numpy as np
@@ -12,6 +11,7 @@ from csrl_jax.results.tables import number
 from csrl_jax.rules.sets import UNRESTRICTED
 from csrl_jax.screening import crossfit
 from csrl_jax.screening.findings import Finding, Findings
+from csrl_jax.screening.intervals import Estimate
 from csrl_jax.screening.rows import Rows
 from csrl_jax.screening.search import Node
 from csrl_jax.screening.tree import Tree, condition
@@ -29,7 +29,7 @@ def _rough(value: float) -> str:
     return number(value) if abs(value) >= 1000 else f"{value:.3g}"
 
 
-def _rounding(practice: float, estimates: list[Any]) -> Callable[..., str]:
+def _rounding(practice: float, estimates: list[Estimate]) -> Callable[..., str]:
     """Write outcomes to two digits of the narrowest interval, so that none looks more exact than it is."""
     widths = [each.high - each.low for each in estimates if each.high > each.low]
     width = max(min(widths, default=abs(practice) / 10), abs(practice) / 1e6) or 1
@@ -38,14 +38,14 @@ def _rounding(practice: float, estimates: list[Any]) -> Callable[..., str]:
     return lambda value, sign="": format(value, f"{sign}z{style}").replace("-", "\N{MINUS SIGN}")
 
 
-def _axis(estimates: list[Any]) -> Callable[[float], float]:
+def _axis(estimates: list[Estimate]) -> Callable[[float], float]:
     """From a gain to its place, in percent, on an axis that holds zero and every interval."""
     ends = [0, *(end for each in estimates if not each.shortfall for end in (each.low, each.high))]
     low, span = min(ends), (max(ends) - min(ends)) or 1
     return lambda gain: round(4 + 92 * (gain - low) / span, 1)
 
 
-def _mix(best: Finding, log: Log) -> list[dict[str, Any]]:
+def _mix(best: Finding, log: Log) -> list[dict[str, object]]:
     """The actions that practice or the policy takes most, with their shares."""
     now = np.bincount(log.action, minlength=len(log.actions)) / len(log)
     larger = np.maximum(now, best.mix)
@@ -53,7 +53,9 @@ def _mix(best: Finding, log: Log) -> list[dict[str, Any]]:
     return [{"label": log.actions[a], "now": now[a], "then": best.mix[a]} for a in shown if larger[a]]
 
 
-def _drawing(node: Node | int, tree: Tree, log: Log, shares: Iterator[Any]) -> dict[str, Any]:
+def _drawing(
+    node: Node | int, tree: Tree, log: Log, shares: Iterator[tuple[float, float]]
+) -> dict[str, object]:
     if not isinstance(node, Node):
         return {
             "action": tree.choices[node],

@@ -79,7 +79,7 @@ class Rows:
         return np.roll(self.weight, -1) * ~self.last
 
     @cached_property
-    def later(self) -> Any:
+    def later(self) -> sparse.csr_array:
         """A sparse `[N, P]` matrix that gives a function of the point at each row's next step, on average.
 
         It takes the function at `guess`, and the rows that go on correct that for those that were cut short.

@@ -94,7 +94,7 @@ class Screening:
         return tables.table(rows, ["rule"], ["binds", "obeyed", "value", "gain", "low", "high", "verdict"])
 
     @contexts.true_float32()
-    def actions(self, obs: Any) -> Array:
+    def actions(self, obs: object) -> Array:
         """`int32[K]`: each restriction's action at one raw observation, as a pure JAX function.
 
         Where the hard mask allows nothing it gives 0. `policy` reports that case.
@@ -105,7 +105,7 @@ class Screening:
         return masked_argmax(jnp.stack([scores[id(ranking)] for ranking in self._rankings]), allowed)
 
     @contexts.true_float32()
-    def chances(self, obs: Any) -> Array:
+    def chances(self, obs: object) -> Array:
         """`float32[A]`: how often current practice takes each action at one raw observation.
 
         It is a pure JAX function. An action that the hard mask forbids has no chance. Where practice takes
@@ -118,10 +118,10 @@ class Screening:
         return jnp.where(weights.any(), weights / jnp.maximum(weights.sum(), 1e-30), instead)
 
     @cached_property
-    def _imitation(self) -> Any:
+    def _imitation(self) -> Ranking:
         return imitation(self.log, self._rankings[0])
 
-    def _one(self, obs: Any) -> Array:
+    def _one(self, obs: object) -> Array:
         obs = jnp.asarray(self.log.columns.read(obs))
         if obs.ndim != 1:
             raise InputError(f"This takes one observation, not {len(obs):,}. Use jax.vmap for many.")
@@ -167,7 +167,7 @@ class Screening:
         return "\n\n".join(filter(None, [repr(self.summary()), "\n".join(reasons), conclusion]))
 
 
-def _check(log: Any, rules: Restrictions) -> None:
+def _check(log: object, rules: Restrictions) -> None:
     if not isinstance(log, Log):
         raise InputError(f"`log` must come from csrl_jax.read_log(...), not be a {type(log).__name__}.")
     if others := rules.reads - {"obs"}:

@@ -5,12 +5,13 @@ The search is exhaustive over two levels at a time. A split stays only if its ga
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
 
-from csrl_jax.base.columns import Columns
+from csrl_jax.base.columns import Columns, Numbers
 
 _THRESHOLDS, _MOST_WORDS, _FEW_WORDS, _MOST_COLUMNS = 48, 128, 6, 30
 _LEAST_ROWS, _LEAST_SHARE = 20, 0.02
@@ -32,7 +33,7 @@ class Split(NamedTuple):
     words: tuple[int, ...] = ()
     missing: bool = False
 
-    def holds(self, value: Any, xp: Any = np) -> Any:
+    def holds(self, value: Numbers, xp: ModuleType = np) -> Numbers:
         among = (value[..., None] == np.array(self.words, np.int32)).any(-1)
         return xp.where(xp.isnan(value), self.missing, among | (value <= np.float32(self.threshold)))
 
@@ -45,7 +46,7 @@ class Node(NamedTuple):
     no: "Node | int"
 
 
-def decide(tree: Node | int, obs: Any, xp: Any = np) -> Any:
+def decide(tree: Node | int, obs: Numbers, xp: ModuleType = np) -> Numbers:
     """`[..., D] -> int[...]`."""
     if not isinstance(tree, Node):
         return xp.full(obs.shape[:-1], tree)

@@ -5,12 +5,14 @@ needs some support, as in baseline bootstrapping (Laroche, Trichelair and Tachet
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from csrl_jax.screening.models import Effects, supported_first
+from csrl_jax.base.columns import Numbers
+from csrl_jax.screening.models import Effects, Matrix, supported_first
 from csrl_jax.screening.rows import Rows
 
 MOST_VALUES = 1000
@@ -28,7 +30,7 @@ class Table(NamedTuple):
     states: np.ndarray
     scores: np.ndarray
 
-    def __call__(self, obs: Any, xp: Any = np) -> Any:
+    def __call__(self, obs: Numbers, xp: ModuleType = np) -> Numbers:
         states = xp.append(self.states, np.iinfo(np.int32).max)
         place = xp.searchsorted(states, obs, **({} if xp is np else {"method": "scan_unrolled"}))
         return xp.asarray(self.scores)[xp.where(states[place] == obs, place, len(self.states))]
@@ -97,7 +99,7 @@ class States:
         table = Table(self._states[self._shared], np.vstack([scores[self._shared], self._overall - 3]))
         return Effects(advantages[self._state], table(self._rows.obs), table)
 
-    def features_for(self, policy: np.ndarray, effects: Effects) -> Any:
+    def features_for(self, policy: np.ndarray, effects: Effects) -> Matrix:
         return self.features
 
     @staticmethod

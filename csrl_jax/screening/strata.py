@@ -5,12 +5,12 @@ group gets a level of its own in the values and the weights.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from csrl_jax.logs.log import Log
+from csrl_jax.screening.models import Matrix
 
 _LARGE, _SMALL = 50, 8
 """Episodes in a group, on average: where groups can be merged, and where they cannot."""
@@ -53,7 +53,7 @@ def groups(log: Log) -> np.ndarray:
     return np.hstack(found)
 
 
-def with_levels(features: Any, groups: np.ndarray) -> Any:
+def with_levels(features: Matrix, groups: np.ndarray) -> Matrix:
     """`float[P, F]`, with a flag for each of the `groups: int[P, G]`."""
     if not groups.size:
         return features

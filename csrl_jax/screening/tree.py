@@ -1,15 +1,16 @@
 """A policy that can be read: a small decision tree, chosen on some episodes and judged on the others."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
+from typing import Any, SupportsInt
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from csrl_jax.base.columns import Columns
+from csrl_jax.base.columns import Columns, Numbers
 from csrl_jax.policy.greedy import Policy
 from csrl_jax.results.tables import number
 from csrl_jax.rules.rule import Rule, View
@@ -27,6 +28,7 @@ DEEPEST = 4
 _JUDGING = 0.4
 """The share of the episodes."""
 _MOST_ROWS, _MOST_ACTIONS = 100_000, 32
+_Path = Sequence[tuple[Split, bool]]
 
 
 def _either(words: list[str]) -> str:
@@ -57,7 +59,7 @@ def condition(split: Split, holds: bool, columns: Columns) -> str:
     return f"{name} is {said}{' (or is missing)' * takes_missing}"
 
 
-def _leaves(tree: Node | int, path: tuple[tuple[Split, bool], ...] = ()) -> Iterator[tuple[Any, int]]:
+def _leaves(tree: Node | int, path: _Path = ()) -> Iterator[tuple[_Path, int]]:
     """Each leaf's conditions and action. A bound makes an earlier one on the same side needless."""
     if not isinstance(tree, Node):
         yield path, tree
@@ -73,7 +75,7 @@ def _leaves(tree: Node | int, path: tuple[tuple[Split, bool], ...] = ()) -> Iter
         yield from _leaves(child, (*(step for step in path if step not in needless), (new, holds)))
 
 
-def _merged(path: Any) -> Any:
+def _merged(path: _Path) -> _Path:
     """Two bounds on one column that no number meets say only that it is missing."""
     for below, above in itertools.product(path, path):
         (one, at_most), (other, also) = below, above
@@ -179,7 +181,7 @@ def grow(
     counts = np.bincount(whole.action[~test[whole.episode]], minlength=len(log.actions))
     order = np.argsort(-counts, kind="stable")
 
-    def ranking(obs: Any, xp: Any = np) -> Any:
+    def ranking(obs: Numbers, xp: ModuleType = np) -> Numbers:
         named = search.decide(root, obs[..., None] if log.states else obs, xp)
         return xp.where(np.arange(len(order)) == named[..., None], 1, -np.argsort(order).astype(np.float32))
 
@@ -214,7 +216,7 @@ def grow(
     )
 
 
-def _relabelled(tree: Node | int, label: Callable[[int], Any]) -> Node | int:
+def _relabelled(tree: Node | int, label: Callable[[int], SupportsInt]) -> Node | int:
     if not isinstance(tree, Node):
         return int(label(tree))
     return Node(tree.split, _relabelled(tree.yes, label), _relabelled(tree.no, label))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import linalg, sparse
 
+from csrl_jax.screening.models import Matrix
 from csrl_jax.screening.rows import Rows
 
 _MOST_KNOTS, _MOST_COEFFICIENTS, _ROWS_PER_COEFFICIENT = 12, 2000, 40
@@ -42,7 +43,7 @@ def _scaled(matrix: Any, factors: np.ndarray) -> Any:
 class Linear:
     """Over `features: float[P, F]`, dense or sparse. `point` gives each row's, if not `rows.point`."""
 
-    def __init__(self, rows: Rows, features: Any, point: np.ndarray | None = None):
+    def __init__(self, rows: Rows, features: Matrix, point: np.ndarray | None = None):
         self._rows, self._features = rows, features
         self._point = rows.point if point is None else point
         knots, steps = _knots(rows, features.shape[1]), np.arange(rows.horizon + 1)

@@ -2,7 +2,8 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
+
+from jax import Array
 
 import envs_jax
 from csrl_jax.base.errors import check_choice
@@ -57,7 +58,7 @@ def searched(kind: str, point: methods.Point) -> DoubleDQN:
     return methods.configured(_QUICK, point)
 
 
-def _values(row: int, obs: Any) -> Any:
+def _values(row: int, obs: Array) -> Array:
     return hiv.known_policy_values(obs)[row]
 
 

@@ -32,7 +32,7 @@ class Task:
     window: int
     arguments: Mapping[str, Any]
 
-    def used(self, **overrides: Any) -> dict[str, Any]:
+    def used(self, **overrides: object) -> dict[str, Any]:
         """`arguments` with `overrides`, less those of its own that the methods then have no use for."""
         merged = {**self.arguments, **overrides}
         rules = as_restrictions(merged.get("rules"))
@@ -42,7 +42,7 @@ class Task:
         idle = Effects(complete(written, shared), rules).in_vain(written, shared, ["return_range"])
         return {key: value for key, value in merged.items() if key in overrides or key not in idle}
 
-    def run(self, out: Path | None, **overrides: Any) -> SweepResult:
+    def run(self, out: Path | None, **overrides: object) -> SweepResult:
         """Run or resume the sweep in `out / name`. Overrides that are None are ignored."""
         given = {key: value for key, value in overrides.items() if value is not None}
         defaults: dict[str, Any] = {

@@ -1,7 +1,5 @@
 """The education task of Mu et al. (2022): choose which skill a simulated student practises next."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,7 +76,7 @@ class Education(environment.Environment[EducationState, EducationParams]):
 
     def step_env(
         self, key: jax.Array, state: EducationState, action: int | float | jax.Array, params: EducationParams
-    ) -> tuple[jax.Array, EducationState, jax.Array, jax.Array, dict[str, Any]]:
+    ) -> tuple[jax.Array, EducationState, jax.Array, jax.Array, dict[str, jax.Array]]:
         skill = jnp.asarray(action, jnp.int32)
         memory, prediction, attempts = xla.by_platform(
             state, skill, cpu=self._practise, accelerator=self._practise_ahead
@@ -129,7 +127,9 @@ class Education(environment.Environment[EducationState, EducationParams]):
         )
         return memory, prediction, state.attempts + count
 
-    def get_obs(self, state: EducationState, params: Any = None, key: Any = None) -> jax.Array:
+    def get_obs(
+        self, state: EducationState, params: object = None, key: jax.Array | None = None
+    ) -> jax.Array:
         """Return the shown predictions, then the attempts used in binary, lowest bit first: `float32[58]`."""
         bits = (state.attempts >> jnp.arange(_ATTEMPT_BITS)) & 1
         return jnp.concatenate([state.shown, bits.astype(jnp.float32)])

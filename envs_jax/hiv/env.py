@@ -1,7 +1,5 @@
 """HIV treatment as a decision problem (Ernst et al., 2006)."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -39,7 +37,7 @@ class HIV(environment.Environment[HIVState, HIVParams]):
 
     def step_env(
         self, key: jax.Array, state: HIVState, action: int | float | jax.Array, params: HIVParams
-    ) -> tuple[jax.Array, HIVState, jax.Array, jax.Array, dict[Any, Any]]:
+    ) -> tuple[jax.Array, HIVState, jax.Array, jax.Array, dict[str, jax.Array]]:
         """Treat for five days. The reward is raw (see `log_reward`), and the last step terminates."""
         drugs = jnp.array(DRUGS, jnp.float32)[action]
         concentrations = integrate(state.concentrations, DAYS_PER_STEP, drugs, params.patient)
@@ -52,7 +50,9 @@ class HIV(environment.Environment[HIVState, HIVParams]):
         state = HIVState(time=jnp.int32(0), concentrations=jnp.array(START, jnp.float32))
         return self.get_obs(state), state
 
-    def get_obs(self, state: HIVState, params: HIVParams | None = None, key: Any = None) -> jax.Array:
+    def get_obs(
+        self, state: HIVState, params: HIVParams | None = None, key: jax.Array | None = None
+    ) -> jax.Array:
         return jnp.log10(state.concentrations)
 
     def is_terminated(self, state: HIVState, params: HIVParams) -> jax.Array:

@@ -26,12 +26,12 @@ def scalar_kernel(function: Function, *, shortcut: Function, lockstep: Function)
     """
     function, lockstep = jax.jit(function), jax.jit(lockstep)
 
-    def single(*args: Any) -> Any:
+    def single(*args: object) -> object:
         # Every form on offer is traced, which would cost a CPU's runs time for one that they never use.
         unused = jax.default_backend() == "cpu" and not xla.forced()
         return xla.by_platform(*args, cpu=_whole(function), accelerator=function if unused else lockstep)
 
-    def on_cpu(*args: Any) -> Any:
+    def on_cpu(*args: object) -> object:
         return _redo(function, *_whole(jax.vmap(shortcut))(*args), *args)
 
     return _with_batching(single, cpu=on_cpu, accelerator=jax.vmap(lockstep))
@@ -40,7 +40,7 @@ def scalar_kernel(function: Function, *, shortcut: Function, lockstep: Function)
 def where_needed(function: Function) -> Function:
     """Return a function of `(needed, old, *args)` that gives `function(*args)` if `needed`, else `old`."""
 
-    def single(needed: jax.Array, old: Any, *args: Any) -> Any:
+    def single(needed: jax.Array, old: object, *args: object) -> object:
         return jax.lax.cond(needed, lambda: function(*args), lambda: old)
 
     return _with_batching(single, cpu=functools.partial(_redo, function), accelerator=jax.vmap(single))
@@ -49,7 +49,7 @@ def where_needed(function: Function) -> Function:
 def _with_batching(single: Function, *, cpu: Function, accelerator: Function) -> Function:
     """Return `single`, which `vmap` replaces by `cpu` or `accelerator`. Nested `vmap`s become one batch."""
 
-    def merged(*args: Any) -> Any:
+    def merged(*args: object) -> object:
         shape = jax.tree.leaves(args)[0].shape[:2]
         out = batch(*jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), args))
         return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), out)
@@ -63,7 +63,7 @@ def _vmap_as(function: Function, mapped: Function) -> Function:
     wrapped = jax.custom_batching.custom_vmap(function)
 
     @wrapped.def_vmap
-    def rule(size: int, is_batched: list[Any], *args: Any) -> tuple[Any, Any]:
+    def rule(size: int, is_batched: list[object], *args: object) -> tuple[object, object]:
         args = jax.tree.map(
             lambda leaf, batched: leaf if batched else jnp.broadcast_to(leaf, (size, *jnp.shape(leaf))),
             args,
@@ -75,7 +75,7 @@ def _vmap_as(function: Function, mapped: Function) -> Function:
     return wrapped
 
 
-def _redo(function: Function, needed: jax.Array, results: Any, *args: Any) -> Any:
+def _redo(function: Function, needed: jax.Array, results: Any, *args: object) -> object:
     """Overwrite a batch's `results` with `function`'s wherever `needed: bool[N]`, in turn, in one kernel."""
     size = len(needed)
 

@@ -53,7 +53,7 @@ class LunarLander(environment.Environment[LanderState, LanderParams]):
     @functools.partial(jax.jit, static_argnames="self")
     def step(
         self, key: jax.Array, state: LanderState, action: Scalar, params: LanderParams | None = None
-    ) -> tuple[jax.Array, LanderState, jax.Array, jax.Array, jax.Array, dict[str, Any]]:
+    ) -> tuple[jax.Array, LanderState, jax.Array, jax.Array, jax.Array, dict[str, jax.Array]]:
         """As gymnax's `step`, but a reset is computed only when an episode has ended."""
         params = self.default_params if params is None else params
 
@@ -75,7 +75,7 @@ class LunarLander(environment.Environment[LanderState, LanderParams]):
 
     def step_env(
         self, key: jax.Array, state: LanderState, action: Scalar, params: LanderParams
-    ) -> tuple[jax.Array, LanderState, jax.Array, jax.Array, dict[str, Any]]:
+    ) -> tuple[jax.Array, LanderState, jax.Array, jax.Array, dict[str, jax.Array]]:
         return self.transition(state, action, 2 * _uniform(key, 2) - 1, params)
 
     def start(
@@ -96,7 +96,7 @@ class LunarLander(environment.Environment[LanderState, LanderParams]):
 
     def transition(
         self, state: LanderState, action: Scalar, dispersion: jax.Array, params: LanderParams
-    ) -> tuple[jax.Array, LanderState, jax.Array, jax.Array, dict[str, Any]]:
+    ) -> tuple[jax.Array, LanderState, jax.Array, jax.Array, dict[str, jax.Array]]:
         """Take one step. dispersion: float[2] in [-1, 1], the engine's scatter along and across the hull."""
         obs, craft, reward, terminated = _transition(
             state.craft,
@@ -113,7 +113,7 @@ class LunarLander(environment.Environment[LanderState, LanderParams]):
             {},
         )
 
-    def get_obs(self, state: LanderState, params: Any = None, key: Any = None) -> jax.Array:
+    def get_obs(self, state: LanderState, params: object = None, key: jax.Array | None = None) -> jax.Array:
         """Return float[8]: x, y, their rates, the angle, its rate, and the two legs' contact flags."""
         return jnp.stack(_readings(state.craft))
 

@@ -1,7 +1,6 @@
 """Six imperfect pilots, from the worst to the best. `scripts/train_pilots.py` makes them."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ NUM_PILOTS = 6
 _load = functools.cache(_weights.load)
 
 
-def pilot_values(pilot: int, obs: Any) -> Array:
+def pilot_values(pilot: int, obs: Array) -> Array:
     """A pilot's ranking of the actions: `float[..., 8] -> float[..., 4]`. It takes the highest."""
     if pilot not in range(NUM_PILOTS):
         raise ValueError(f"There is no pilot {pilot!r}. Choose from 0 to {NUM_PILOTS - 1}.")

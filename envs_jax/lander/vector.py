@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
+T = TypeVar("T")
 # A Python number, or an array with no axes of its own.
 Scalar = Any
 
@@ -59,20 +60,20 @@ def rotation(angle: Scalar) -> Vec:
     return Vec((run * run - rise * rise) / norm, 2 * rise * run / norm)
 
 
-def select(condition: Scalar, if_true: Any, if_false: Any) -> Any:
+def select(condition: Scalar, if_true: T, if_false: object) -> T:
     """`jnp.where` over two pytrees of scalars."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def stack(*trees: Any) -> Any:
+def stack(*trees: object) -> Any:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
-def take(tree: Any, index: Any) -> Any:
+def take(tree: T, index: Scalar) -> T:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def table(tree: Any) -> Callable[[Scalar], Any]:
+def table(tree: T) -> Callable[[Scalar], T]:
     """Return `take(tree, index)` as a function of the index, reading from one array of all the leaves.
 
     On a CPU, each turn of a loop copies a pointer to every array that the loop closes over.
