@@ -1,123 +1,103 @@
 """The deep learners on the native kernel. States, sampling and exploration stay in JAX."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from csrl_jax.learners.auto import network
+from csrl_jax.learners.auto import heads
 from csrl_jax.learners.auto.learner import AutoDQN
 from csrl_jax.learners.deep import common
 from csrl_jax.learners.deep.dqn import DoubleDQN
 from csrl_jax.learners.deep.optimizer import NetworkState
 from csrl_jax.learners.deep.prioritized import SampleLosses, WeightedBatch
-from csrl_jax.learners.deep.rainbow import Layer, Rainbow, Weights
+from csrl_jax.learners.deep.rainbow import Rainbow, Weights
+from csrl_jax.learners.network import Layer, layers_of, params_of
 from csrl_jax.learners.protocol import Choice, Report, update_in_stack
 from csrl_jax.learners.replay import Batch, SharedBatch
 from csrl_jax.native import calls
+from csrl_jax.native.calls import Head
 
-_NETWORKS = ("params", "mean", "square", "target")
-
-
-def _layers(params: Any) -> list[Layer]:
-    """Flax's dense layers, in order."""
-    return [Layer(**params[f"Dense_{i}"]) for i in range(len(params))]
+_COPIES = ("params", "mean", "square", "target")
 
 
-def _params(layers: Any) -> dict[str, Any]:
-    return {f"Dense_{i}": layer._asdict() for i, layer in enumerate(layers)}
+def _copies(state: NetworkState) -> list[Any]:
+    return [getattr(state, name) for name in _COPIES]
 
 
-def _transitions(batch: Batch) -> tuple[Array, ...]:
+def _replaced(state: NetworkState, updates: Array, copies: Iterable[Any]) -> NetworkState:
+    return state._replace(updates=updates, **dict(zip(_COPIES, copies, strict=True)))
+
+
+def _burst(learner: DoubleDQN | Rainbow | AutoDQN, batch: Batch | SharedBatch) -> tuple[Array, ...]:
     obs, next_obs = map(jax.vmap(common.flatten), (batch.obs, batch.next_obs))
-    return obs, next_obs, batch.action, batch.reward, batch.discount, batch.next_allowed
-
-
-def _replaced(states: NetworkState, updates: Array, networks: Any) -> NetworkState:
-    return states._replace(updates=updates, **dict(zip(_NETWORKS, networks, strict=True)))
+    schedule = calls.numbers(learner.learning_rate, learner.target_period)
+    return obs, next_obs, batch.action, batch.reward, batch.discount, *schedule
 
 
 class NativeDQN(DoubleDQN):
     def act(self, key: Array, state: NetworkState, obs: Any, allowed: Array) -> Choice:
-        q = (
-            self.value_scale
-            * calls.forward(_layers(state.params), common.flatten(common.batch_of_one(obs)))[0]
-        )
+        x = common.flatten(common.batch_of_one(obs))
+        q = self.value_scale * calls.forward(Head.PLAIN, layers_of(state.params), x, actions=len(allowed))[0]
         return common.epsilon_greedy(key, q, allowed, chance=common.epsilon(self, state), gamma=self.gamma)
 
-    def _update_in_stack(
-        self, key: Array, states: NetworkState, k: Array, burst: Batch
-    ) -> tuple[Any, Report]:
-        stack = calls.Stack(states.updates, [_layers(getattr(states, name)) for name in _NETWORKS])
-        huber, bounds = (
-            math.inf if self.huber is None else self.huber,
-            self.value_range or (-math.inf, math.inf),
-        )
-        settings = self.learning_rate, self.target_period, self.value_scale, huber, *bounds
-        stack, (loss, q) = calls.train_dqn(
-            stack, k, _transitions(burst), settings=settings, double=self.double
-        )
-        return _replaced(states, stack.updates, map(_params, stack.networks)), Report(loss, q)
+
+@update_in_stack.register
+def _train_dqn(
+    learner: NativeDQN, key: Array, states: NetworkState, k: Array, burst: Batch
+) -> tuple[NetworkState, Report]:
+    stack = calls.Stack(states.updates, [*map(layers_of, _copies(states))], ())
+    huber = math.inf if learner.huber is None else learner.huber
+    settings = calls.numbers(learner.value_scale, huber, *(learner.value_range or (-math.inf, math.inf)))
+    given = _burst(learner, burst), k, stack, burst.next_allowed, settings
+    stack, (loss, q) = calls.train(Head.PLAIN, *given, results=[(), ()], option=learner.double)
+    return _replaced(states, stack.updates, map(params_of, stack.networks)), Report(loss, q)
 
 
 def _means(weights: Weights) -> list[Layer]:
-    return [*_layers(weights.torso), *weights.mean]
+    return [*layers_of(weights.torso), *weights.mean]
 
 
 class NativeRainbow(Rainbow):
     def _noisy_values(self, weights: Weights, obs: Any, noise: Array) -> Array:
-        return calls.rainbow_values(
-            _means(weights),
-            weights.spread,
-            common.flatten(obs),
-            noise,
-            atoms=self.atoms,
-            span=self.value_range,
-        )
+        given = _means(weights), common.flatten(obs), weights.spread, noise, calls.numbers(*self.value_range)
+        actions = len(weights.mean[-1].bias) // self.atoms - 1
+        return calls.forward(Head.ATOMS, *given, actions=actions, option=self.atoms)
 
-    def _update_in_stack(
-        self, key: Array, states: NetworkState, k: Array, burst: WeightedBatch
-    ) -> tuple[Any, Report]:
-        networks = [getattr(states, name) for name in _NETWORKS]
-        stack, (losses, q) = calls.train_rainbow(
-            calls.Stack(states.updates, [*map(_means, networks), *(each.spread for each in networks)]),
-            k,
-            _transitions(burst.batch),
-            weights=burst.weights.astype(jnp.float32),
-            noise=self._noise(key, states.params),
-            settings=(self.learning_rate, self.target_period, self.gradient_clip, *self.value_range),
-            atoms=self.atoms,
-        )
-        pairs: Any = zip(stack.networks[:4], stack.networks[4:], strict=True)
-        networks = [Weights(_params(means[:1]), tuple(means[1:]), spreads) for means, spreads in pairs]
-        report = Report(losses.mean(), q.mean(), SampleLosses(burst.slots, losses))
-        return _replaced(states, stack.updates, networks), report
+
+@update_in_stack.register
+def _train_rainbow(
+    learner: NativeRainbow, key: Array, states: NetworkState, k: Array, burst: WeightedBatch
+) -> tuple[NetworkState, Report]:
+    copies, weights = _copies(states), burst.weights.astype(jnp.float32)
+    stack = calls.Stack(states.updates, [*map(_means, copies)], [each.spread for each in copies])
+    settings = calls.numbers(learner.gradient_clip, *learner.value_range)
+    more = burst.batch.next_allowed, weights, learner._noise(key, states.params), settings
+    given = _burst(learner, burst.batch), k, stack, more
+    stack, (losses, q) = calls.train(Head.ATOMS, *given, results=[weights.shape] * 2, option=learner.atoms)
+    copies = [Weights(params_of(x[:1]), tuple(x[1:]), spread) for x, spread in zip(*stack[1:], strict=True)]
+    report = Report(losses.mean(), q.mean(), SampleLosses(burst.slots, losses))
+    return _replaced(states, stack.updates, copies), report
 
 
 class NativeAuto(AutoDQN):
-    def _outputs(self, weights: network.Weights, x: Array) -> Array:
-        return calls.head_values(*weights, x)
+    def _outputs(self, weights: heads.Weights, x: Array) -> Array:
+        return calls.forward(Head.SHARED, weights.torso, x, weights[1:], actions=len(weights.rows) - 1)
 
     def _train(self, due: Any, state: NetworkState, burst: SharedBatch) -> tuple[NetworkState, Array]:
         """Only the CPU driver calls this, and only when an update is due."""
-        networks = [getattr(state, name) for name in _NETWORKS]
-        stack = calls.Stack(
-            state.updates, [*(each.torso for each in networks), *(each[1:] for each in networks)]
-        )
-        stack, sums = calls.train_heads(
-            jax.tree.map(lambda x: x[None], stack),
-            burst[:7],
-            settings=(self.learning_rate, self.target_period),
-        )
-        updates, parts = jax.tree.map(lambda x: x[0], stack)
-        networks = [network.Weights(torso, *head) for torso, head in zip(parts[:4], parts[4:], strict=True)]
-        return _replaced(state, updates, networks), sums
+        copies = _copies(state)
+        one = calls.Stack(state.updates, [each.torso for each in copies], [each[1:] for each in copies])
+        given = _burst(self, burst), 0, jax.tree.map(lambda x: x[None], one), burst.trains, burst.next_allowed
+        stack, (sums,) = calls.train(Head.SHARED, *given, results=[(burst.trains.shape[-1], 4)])
+        updates, *parts = jax.tree.map(lambda x: x[0], stack)
+        copies = [heads.Weights(torso, *head) for torso, head in zip(*parts, strict=True)]
+        return _replaced(state, updates, copies), sums
 
 
-update_in_stack.register(NativeDQN, NativeDQN._update_in_stack)
-update_in_stack.register(NativeRainbow, NativeRainbow._update_in_stack)
 _NATIVE: dict[type, type] = {DoubleDQN: NativeDQN, Rainbow: NativeRainbow, AutoDQN: NativeAuto}
 
 

@@ -1,123 +1,74 @@
-"""The kernel's functions as JAX operations. `src/kernel.cc` reads and checks their arrays in this order."""
+"""The kernel's two functions as JAX operations. `src/kernel.cc` reads and checks their arrays in order."""
 
 import enum
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from csrl_jax.native.build import TARGET
 
-Network = Sequence[Sequence[Array]]
-"""Each layer's kernel and bias. Either every hidden layer or none also has LayerNorm's scale and shift."""
+Network = Sequence[Sequence[Array | None]]
+"""Each layer's kernel and bias, and under `Head.SHARED` the scale and shift of its LayerNorm."""
 
 
-class _Function(enum.IntEnum):
-    FORWARD, DESCEND, TRAIN_DQN, RAINBOW_VALUES, TRAIN_RAINBOW, HEAD_VALUES, TRAIN_HEADS = range(7)
+class Head(enum.IntEnum):
+    """What lies on the dense layers: nothing, Rainbow's atoms, or a head for each restriction."""
+
+    PLAIN, ATOMS, SHARED = range(3)
 
 
 class Stack(NamedTuple):
-    """K learners, with a leading axis on every array: their counts of updates, and their networks."""
+    """K learners, with a leading axis on every array.
+
+    Attributes:
+        networks: the weights, Adam's two moments, and the target.
+        extras: the same four of what the head adds: Rainbow's spreads, or the restrictions' rows and offsets.
+    """
 
     updates: Array
-    networks: Sequence[Any]
+    networks: Sequence[Network]
+    extras: Sequence[object]
 
 
-def _call(
-    function: _Function, network: Network, arguments: Any, results: Any, option: int, aliased: int = 0
-) -> Any:
-    """`aliased` arguments, from the second on, are updated in place as the first results."""
-    aliases = {i + 1: i for i in range(aliased)}
-    call = jax.ffi.ffi_call(TARGET, jax.tree.leaves(results), input_output_aliases=aliases)
-    attributes = {
-        "function": np.int64(function),
-        "layers": np.int64(len(network)),
-        "option": np.int64(option),
-    }
-    found = call(*jax.tree.leaves(arguments), normalised=len(network[0]) > 2, **attributes)
-    return jax.tree.unflatten(jax.tree.structure(results), found)
-
-
-def _floats(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
-
-
-def _numbers(*values: Any) -> list[Array]:
+def numbers(*values: ArrayLike) -> list[Array]:
     return [jnp.asarray(value, jnp.float32) for value in values]
 
 
-def _train(function: _Function, stack: Stack, k: Array, arguments: Any, results: Any, option: int = 0) -> Any:
-    given, size = (jnp.int32(k), stack, arguments), len(jax.tree.leaves(stack))
-    return _call(function, stack.networks[0], given, (stack, results), option, aliased=size)
+def _floats(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def forward(network: Network, x: Array) -> Array:
-    """`float[B, inputs] -> float[B, outputs]`, with a ReLU after every layer but the last."""
-    return _call(_Function.FORWARD, network, (network, x), _floats(len(x), len(network[-1][1])), 0)
+def _attributes(head: Head, network: Network, option: int) -> dict[str, np.int64]:
+    return {"head": np.int64(head), "layers": np.int64(len(network)), "option": np.int64(option)}
 
 
-def descend(stack: Stack, k: Array, *, x: Array, slopes: Array, learning_rate: Any) -> Stack:
-    """One step of Adam for learner k, given a loss's `slopes: float[B, outputs]` by the outputs at `x`.
-
-    The stack's networks are the weights and the two moments.
-    """
-    return _train(_Function.DESCEND, stack, k, (x, slopes, _numbers(learning_rate)), ())[0]
+def forward(head: Head, network: Network, x: Array, *more: object, actions: int, option: int = 0) -> Array:
+    """Each action's value at `x: float[1, inputs]`, as `float[1, A]`. `more` is what the head reads."""
+    call = jax.ffi.ffi_call(TARGET, _floats((1, actions)))
+    return call(*jax.tree.leaves((network, x, more)), trains=False, **_attributes(head, network, option))
 
 
-def train_dqn(
-    stack: Stack, k: Array, transitions: Sequence[Array], *, settings: Sequence[Any], double: bool
-) -> tuple[Stack, tuple[Array, Array]]:
-    """A burst for learner k. Also gives its mean loss and mean value.
-
-    The stack's networks are the weights, the two moments and the target. `transitions` and
-    `settings` follow `Burst` and `DqnSettings` in the C++.
-    """
-    results = _floats(), _floats()
-    return _train(_Function.TRAIN_DQN, stack, k, (transitions, _numbers(*settings)), results, double)
-
-
-def rainbow_values(
-    means: Network, spreads: Network, x: Array, noise: Array, *, atoms: int, span: Any
-) -> Array:
-    """Each action's expected value at `x: float[1, inputs]`, under one draw of noise: `float[1, A]`."""
-    values = _floats(1, len(means[-1][1]) // atoms - 1)
-    return _call(_Function.RAINBOW_VALUES, means, (means, spreads, x, noise, _numbers(*span)), values, atoms)
-
-
-def train_rainbow(
+def train(
+    head: Head,
+    burst: object,
+    k: ArrayLike,
     stack: Stack,
-    k: Array,
-    transitions: Sequence[Array],
-    *,
-    weights: Array,
-    noise: tuple[Array, Array],
-    settings: Sequence[Any],
-    atoms: int,
-) -> tuple[Stack, tuple[Array, Array]]:
-    """A burst for learner k. Also gives each transition's loss and the mean of its target.
+    *more: object,
+    results: Sequence[tuple[int, ...]],
+    option: int = 0,
+) -> tuple[Stack, Sequence[Array]]:
+    """A burst for learner k, in place. Also gives the head's results, whose shapes are `results`.
 
-    The stack's networks are the means' four, in `train_dqn`'s order, and then the spreads'.
-    `settings` follow `RainbowSettings` in the C++.
+    `burst` follows `Burst` in the C++, and `more` is what the head reads.
     """
-    arguments, each = (transitions, weights, noise, _numbers(*settings)), _floats(*weights.shape)
-    return _train(_Function.TRAIN_RAINBOW, stack, k, arguments, (each, each), atoms)
-
-
-def head_values(torso: Network, rows: Array, offset: Array, x: Array) -> Array:
-    """One head's output for each action at `x: float[1, inputs]`: `float[1, A]`."""
-    return _call(_Function.HEAD_VALUES, torso, (torso, rows, offset, x), _floats(1, len(rows) - 1), 0)
-
-
-def train_heads(
-    stack: Stack, transitions: Sequence[Array], *, settings: Sequence[Any]
-) -> tuple[Stack, Array]:
-    """A burst for the one network in the stack. Also gives the sums of `HeadTrainer` in the C++.
-
-    The stack's networks are the torso's four, in `train_dqn`'s order, and then each one's rows and offsets.
-    `transitions` follow `SharedBurst`, and `settings` are the learning rate and the target's period.
-    """
-    sums = _floats(transitions[5].shape[-1], 4)
-    return _train(_Function.TRAIN_HEADS, stack, jnp.int32(0), (transitions, _numbers(*settings)), sums)
+    first, (kept, structure) = jax.tree.leaves((burst, jnp.int32(k))), jax.tree.flatten(stack)
+    aliases = {len(first) + i: i for i in range(len(kept))}
+    call = jax.ffi.ffi_call(TARGET, [*kept, *map(_floats, results)], input_output_aliases=aliases)
+    attributes = _attributes(head, stack.networks[0], option)
+    found = call(*first, *kept, *jax.tree.leaves(more), trains=True, **attributes)
+    return jax.tree.unflatten(structure, found[: len(kept)]), found[len(kept) :]

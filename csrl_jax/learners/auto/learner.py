@@ -11,8 +11,8 @@ from jax import Array, lax
 from csrl_jax.base.control import select, take
 from csrl_jax.base.errors import check_count, check_number
 from csrl_jax.base.masks import masked_argmax, pick, unpack
-from csrl_jax.learners.auto import network
-from csrl_jax.learners.auto.network import Weights
+from csrl_jax.learners.auto import heads
+from csrl_jax.learners.auto.heads import Weights
 from csrl_jax.learners.auto.scales import Moments, Standardiser, ValueScale
 from csrl_jax.learners.deep import common, optimizer
 from csrl_jax.learners.deep.optimizer import NetworkState
@@ -111,9 +111,7 @@ class AutoDQN(SharedLearner):
 
     def init(self, key: Array, shapes: Shapes, unrestricted: Array) -> AutoState:
         inputs, zero = common.width(shapes.obs), jnp.float32(0)
-        weights = network.initial_weights(
-            key, (inputs, *self.hidden), shapes.num_learners, shapes.num_actions
-        )
+        weights = heads.initial_weights(key, (inputs, *self.hidden), shapes.num_learners, shapes.num_actions)
         zeros = jax.tree.map(jnp.zeros_like, weights)
         trained = NetworkState(weights, weights, zeros, zeros, jnp.int32(0), unrestricted)
         return AutoState(trained, Moments.none(inputs).standardiser(), ValueScale(zero, zero))
@@ -136,7 +134,7 @@ class AutoDQN(SharedLearner):
         return actor._replace(favoured=favoured, bonus=bonus)
 
     def _outputs(self, weights: Weights, x: Array) -> Array:
-        return network.outputs(weights, x)
+        return heads.outputs(weights, x)
 
     def _consider(self, actor: Actor, obs: Any, allowed: Array) -> tuple[Array, Array, Array]:
         """The head's outputs, its best action once the bonus is added, and each action's chance.
@@ -209,11 +207,11 @@ class AutoDQN(SharedLearner):
 
         def step(state: NetworkState, batch: Any) -> tuple[NetworkState, Array]:
             obs, next_obs, action, reward, discount, trains, next_allowed = batch
-            best = masked_argmax(network.outputs(state.params, next_obs), unpack(next_allowed, actions))
-            target = reward[:, None] + discount[:, None] * pick(network.outputs(state.target, next_obs), best)
+            best = masked_argmax(heads.outputs(state.params, next_obs), unpack(next_allowed, actions))
+            target = reward[:, None] + discount[:, None] * pick(heads.outputs(state.target, next_obs), best)
 
             def loss(params: Weights) -> tuple[Array, Array]:
-                errors = jnp.where(trains, pick(network.outputs(params, obs), action[:, None]) - target, 0.0)
+                errors = jnp.where(trains, pick(heads.outputs(params, obs), action[:, None]) - target, 0.0)
                 return (errors**2).sum() / (2 * len(obs)), errors**2 / 2
 
             grads, losses = jax.grad(loss, has_aux=True)(state.params)

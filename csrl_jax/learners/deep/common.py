@@ -6,46 +6,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 
-from csrl_jax.base import xla
 from csrl_jax.base.errors import InputError, check_choice, check_count, check_number, check_positive
 from csrl_jax.base.masks import masked_argmax, pick
 from csrl_jax.base.spaces import Categories
 from csrl_jax.learners.deep.optimizer import MOMENTS, NetworkState
+from csrl_jax.learners.network import PRECISIONS
 from csrl_jax.learners.protocol import Choice, Traits
-
-PRECISIONS: dict[str, Any] = {
-    "float32": None,  # the program's own, which `contexts.true_float32` sets
-    "tensorfloat32": lax.Precision.HIGH,
-    "bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32,
-}
-
-
-def product(x: Array, kernel: Array, precision: str) -> Array:
-    """`x @ kernel`, with sums in float32."""
-    if precision == "bfloat16":  # a CPU would ignore the request, and round nothing
-        x, kernel = (
-            lax.reduce_precision(operand, exponent_bits=8, mantissa_bits=7) for operand in (x, kernel)
-        )
-    return jnp.matmul(x, kernel, precision=PRECISIONS[precision])
-
-
-def dense(width: int, precision: str, **options: Any) -> nn.Dense:
-    """Flax's dense layer, on `product`."""
-    return nn.Dense(width, dot_general=lambda x, kernel, *_, **__: product(x, kernel, precision), **options)
-
-
-@jax.custom_vjp
-def half_gradient(x: Array) -> Array:
-    """`x`, whose gradient is written in bfloat16. Without the barrier, XLA would skip the rounding."""
-    return x
-
-
-half_gradient.defvjp(
-    lambda x: (x, None),
-    lambda _, grad: (xla.barrier(grad.astype(jnp.bfloat16)).astype(grad.dtype),),
-)
 
 
 def epsilon(learner: Any, state: NetworkState) -> Array:

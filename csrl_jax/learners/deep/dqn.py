@@ -12,29 +12,12 @@ from jax import Array, lax
 from csrl_jax.base import xla
 from csrl_jax.base.errors import InputError, check_positive, check_range
 from csrl_jax.base.masks import masked_argmax, pick
+from csrl_jax.learners import network
 from csrl_jax.learners.deep import common, optimizer
 from csrl_jax.learners.deep.optimizer import NetworkState
 from csrl_jax.learners.memory import Shapes
 from csrl_jax.learners.protocol import Choice, Learner, Report, Traits
 from csrl_jax.learners.replay import Batch, Replay
-
-
-class MLP(nn.Module):
-    """ReLU layers over the flattened observation."""
-
-    hidden: tuple[int, ...]
-    outputs: int
-    precision: str
-    gradients: str
-
-    @nn.compact
-    def __call__(self, obs: Any) -> Array:
-        x = common.flatten(obs)
-        for width in self.hidden:
-            x = common.dense(width, self.precision)(x)
-            x = nn.relu(x) if self.gradients == "float32" else common.half_gradient(nn.relu(x))
-        small = nn.initializers.variance_scaling(0.01, "fan_in", "uniform")
-        return common.dense(self.outputs, self.precision, kernel_init=small)(x)
 
 
 def masked_target(*, reward: Array, discount: Array, online: Array, lagging: Array, allowed: Array) -> Array:
@@ -114,20 +97,17 @@ class DoubleDQN(Learner):
         draws = (self.updates, self.batch_size)
         return Replay(shapes, self.replay_size, draws, self.warmup, self.gamma, self.n_step)
 
-    def _module(self, num_actions: int) -> nn.Module:
-        return (
-            MLP(self.hidden, num_actions, self.precision, self.moments)
-            if self.network is None
-            else self.network
-        )
-
-    def _outputs(self, params: Any, obs: Any, num_actions: int) -> Any:
-        return self._module(num_actions).apply({"params": params}, obs)
+    def _outputs(self, params: Any, obs: Any) -> Any:
+        if self.network is not None:
+            return self.network.apply({"params": params}, obs)
+        layers = network.layers_of(params)
+        return network.forward(layers, common.flatten(obs), precision=self.precision, gradients=self.moments)
 
     def init(self, key: Array, shapes: Shapes, unrestricted: Array) -> NetworkState:
-        q, variables = self._module(shapes.num_actions).init_with_output(
-            key, common.example_batch(shapes.obs)
-        )
+        if self.network is None:
+            params = network.initial_params(key, common.width(shapes.obs), self.hidden, shapes.num_actions)
+            return optimizer.initial_state(self, params, unrestricted)
+        q, variables = self.network.init_with_output(key, common.example_batch(shapes.obs))
         if jnp.shape(q) != (1, shapes.num_actions):
             raise InputError(
                 f"learner.network gave shape {jnp.shape(q)} for a batch of one observation; "
@@ -135,20 +115,20 @@ class DoubleDQN(Learner):
             )
         return optimizer.initial_state(self, common.parameters_of(variables), unrestricted)
 
-    def values(self, state: NetworkState, obs: Any, num_actions: int) -> Array:
+    def values(self, state: NetworkState, obs: Any) -> Array:
         """`Q(obs, .)` in the reward's units: `float[A]`."""
-        return self.value_scale * self._outputs(state.params, common.batch_of_one(obs), num_actions)[0]
+        return self.value_scale * self._outputs(state.params, common.batch_of_one(obs))[0]
 
     def act(self, key: Array, state: NetworkState, obs: Any, allowed: Array) -> Choice:
-        q = self.values(state, obs, len(allowed))
+        q = self.values(state, obs)
         return common.epsilon_greedy(key, q, allowed, chance=common.epsilon(self, state), gamma=self.gamma)
 
     def probabilities(self, key: Array, state: NetworkState, obs: Any, allowed: Array) -> Array:
-        q = self.values(state, obs, len(allowed))
+        q = self.values(state, obs)
         return common.epsilon_greedy_probabilities(q, allowed, chance=common.epsilon(self, state))
 
     def greedy(self, state: NetworkState, obs: Any, allowed: Array) -> Array:
-        return masked_argmax(self.values(state, obs, len(allowed)), allowed)
+        return masked_argmax(self.values(state, obs), allowed)
 
     def _loss(self, q: Array, target: Array) -> Array:
         if self.huber is None:
@@ -161,10 +141,9 @@ class DoubleDQN(Learner):
     def update_if(
         self, due: Any, key: Array, state: NetworkState, burst: Batch
     ) -> tuple[NetworkState, Report]:
-        num_actions = burst.next_allowed.shape[-1]
         # The target network is fixed during a burst, so one large pass serves all of its batches.
         next_obs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), burst.next_obs)
-        lagging_values = self._outputs(state.target, next_obs, num_actions).reshape(burst.next_allowed.shape)
+        lagging_values = self._outputs(state.target, next_obs).reshape(burst.next_allowed.shape)
         if self.value_range is not None:
             lagging_values = jnp.clip(
                 lagging_values, *(bound / self.value_scale for bound in self.value_range)
@@ -175,7 +154,7 @@ class DoubleDQN(Learner):
             target = masked_target(
                 reward=batch.reward / self.value_scale,
                 discount=batch.discount,
-                online=self._outputs(state.params, batch.next_obs, num_actions) if self.double else lagging,
+                online=self._outputs(state.params, batch.next_obs) if self.double else lagging,
                 lagging=lagging,
                 allowed=batch.next_allowed,
             )
@@ -185,7 +164,7 @@ class DoubleDQN(Learner):
             state = state._replace(params=params)
 
             def loss(params: Any) -> tuple[Array, Array]:
-                q = pick(self._outputs(params, batch.obs, num_actions), batch.action)
+                q = pick(self._outputs(params, batch.obs), batch.action)
                 return self._loss(q, target).mean(), q
 
             grads, q = jax.grad(loss, has_aux=True)(state.params)

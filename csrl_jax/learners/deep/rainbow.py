@@ -14,17 +14,14 @@ from jax import Array, lax
 from csrl_jax.base import xla
 from csrl_jax.base.errors import InputError, check_count, check_number, check_positive, check_range
 from csrl_jax.base.masks import masked_argmax, pick
+from csrl_jax.learners import network
 from csrl_jax.learners.deep import common, optimizer
 from csrl_jax.learners.deep.optimizer import NetworkState
 from csrl_jax.learners.deep.prioritized import PrioritizedReplay, SampleLosses, WeightedBatch
 from csrl_jax.learners.memory import Shapes
+from csrl_jax.learners.network import Layer
 from csrl_jax.learners.protocol import Choice, Learner, Report, Traits
 from csrl_jax.learners.replay import Replay
-
-
-class Layer(NamedTuple):
-    kernel: Array
-    bias: Array
 
 
 class Weights(NamedTuple):
@@ -36,17 +33,6 @@ class Weights(NamedTuple):
     torso: Any
     mean: tuple[Layer, ...]
     spread: tuple[Layer, ...]
-
-
-class Torso(nn.Module):
-    """One ReLU layer over the flattened observation."""
-
-    width: int
-    precision: str
-
-    @nn.compact
-    def __call__(self, obs: Any) -> Array:
-        return nn.relu(common.dense(self.width, self.precision)(common.flatten(obs)))
 
 
 def draw_noise(key: Array, weights: Weights, draws: int) -> Array:
@@ -153,10 +139,6 @@ class Rainbow(Learner):
         return PrioritizedReplay(replay, self.priority_exponent, self.importance_exponent)
 
     @property
-    def _torso(self) -> nn.Module:
-        return Torso(self.hidden[0], self.precision) if self.network is None else self.network
-
-    @property
     def support(self) -> Array:
         """The atoms' values. `jnp.linspace` would cost an accelerator a kernel at each use."""
         (low, high), share = self.value_range, np.linspace(0, 1, self.atoms, dtype=np.float32)
@@ -164,18 +146,22 @@ class Rainbow(Learner):
 
     def init(self, key: Array, shapes: Shapes, unrestricted: Array) -> NetworkState:
         torso_key, *keys = jax.random.split(key, len(self.hidden) + 1)
-        features, variables = self._torso.init_with_output(torso_key, common.example_batch(shapes.obs))
-        if jnp.ndim(features) != 2:
-            raise InputError(f"learner.network must give float[B, F], not shape {jnp.shape(features)}.")
-        widths = [jnp.shape(features)[1], *self.hidden[1:], (shapes.num_actions + 1) * self.atoms]
+        if self.network is None:
+            torso = network.initial_params(torso_key, common.width(shapes.obs), self.hidden[:1])
+            width = self.hidden[0]
+        else:
+            features, variables = self.network.init_with_output(torso_key, common.example_batch(shapes.obs))
+            if jnp.ndim(features) != 2:
+                raise InputError(f"learner.network must give float[B, F], not shape {jnp.shape(features)}.")
+            torso, width = common.parameters_of(variables), jnp.shape(features)[1]
+        widths = [width, *self.hidden[1:], (shapes.num_actions + 1) * self.atoms]
         mean, spread = [], []
         for layer_key, rows, columns in zip(keys, widths[:-1], widths[1:], strict=True):
             bound = 1 / math.sqrt(rows)
             kernel = jax.random.uniform(layer_key, (rows, columns), jnp.float32, -bound, bound)
             mean.append(Layer(kernel, jnp.zeros(columns, jnp.float32)))
             spread.append(jax.tree.map(lambda x, b=bound: jnp.full_like(x, self.noise * b), mean[-1]))
-        weights = Weights(common.parameters_of(variables), tuple(mean), tuple(spread))
-        return optimizer.initial_state(self, weights, unrestricted)
+        return optimizer.initial_state(self, Weights(torso, tuple(mean), tuple(spread)), unrestricted)
 
     def logits(self, weights: Weights, obs: Any, noise: Array | None = None) -> Array:
         """Each action's logits over the atoms, `float[B, A, N]`, under one draw of `noise` or none.
@@ -183,10 +169,12 @@ class Rainbow(Learner):
         The mean advantage runs over all actions, so no mask enters the network, and a state with
         one allowed action has ordinary gradients.
         """
-        x: Any = self._torso.apply({"params": weights.torso}, obs)
-        for i, layer in enumerate(weights.mean if noise is None else noisy_layers(weights, noise)):
-            x = nn.relu(x) if i else x.astype(jnp.float32)
-            x = common.product(x, layer.kernel, self.precision) + layer.bias
+        if self.network is None:
+            x, layers = common.flatten(obs), network.layers_of(weights.torso)
+        else:
+            x, layers = jnp.asarray(self.network.apply({"params": weights.torso}, obs), jnp.float32), []
+        layers += weights.mean if noise is None else noisy_layers(weights, noise)
+        x = network.forward(layers, x, precision=self.precision)
         value, advantage = jnp.split(x.reshape(len(x), -1, self.atoms), [1], axis=1)
         return value + advantage - advantage.mean(1, keepdims=True)
 

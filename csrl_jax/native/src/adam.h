@@ -9,11 +9,12 @@
 
 namespace csrl {
 
-// A network with Adam's two moments of each weight.
+// A network, Adam's two moments of each weight, and the target network.
 struct Trained {
   Network weights;
   Network mean;
   Network square;
+  Network target;
 };
 
 // One step. Making it counts the update.
@@ -27,13 +28,22 @@ class Adam {
     if (updates >= 0x60000000) updates = 0x40000000;  // The count steps back rather than overflow.
   }
 
-  // Moves `size` of one part's weights, from `offset`, against `scale` times `gradient`.
-  void Move(const Trained& trained, std::size_t layer, std::size_t part, Index offset, const float* gradient,
-            Index size, float scale = 1) const {
-    Move(trained.weights[layer].parts[part] + offset, trained.mean[layer].parts[part] + offset,
-         trained.square[layer].parts[part] + offset, gradient, size, scale);
+  // What `Pass::Backward` takes, to move each stretch of the weights as its gradient is made.
+  [[nodiscard]] auto Mover(const Trained& trained, float scale = 1) const {
+    return
+        [this, &trained, scale](std::size_t layer, Part part, Index at, const float* gradient, Index size) {
+          Move(trained.weights[layer].parts[part] + at, trained.mean[layer].parts[part] + at,
+               trained.square[layer].parts[part] + at, gradient, size, scale);
+        };
   }
 
+  // Moves one layer's kernel and bias against `scale` times `gradient`.
+  void MoveLayer(const Trained& trained, std::size_t layer, const Layer& gradient, float scale = 1) const {
+    for (const Part part : {kKernel, kBias})
+      Mover(trained, scale)(layer, part, 0, gradient.parts[part], gradient.Size(part));
+  }
+
+ private:
   __attribute__((noinline)) void Move(float* __restrict weights, float* __restrict mean,
                                       float* __restrict square, const float* __restrict gradient, Index count,
                                       float scale) const {
@@ -47,7 +57,6 @@ class Adam {
     }
   }
 
- private:
   static constexpr float kMeanDecay = 0.9F;
   static constexpr float kSquareDecay = 0.999F;
   static constexpr float kEpsilon = 1e-8F;

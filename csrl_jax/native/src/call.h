@@ -8,9 +8,8 @@
 #include <string>
 
 #include "adam.h"
+#include "burst.h"
 #include "dense.h"
-#include "heads.h"
-#include "replay.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace csrl {
@@ -58,25 +57,15 @@ class Call {
 
   float Number() { return *In({}); }
 
-  // Reads which member of a stack of learners the call is about, and gives its count of updates.
-  std::int32_t& Member() {
-    member_ = *In<std::int32_t>({});
-    members_ = Axis(0);
-    Require(0 <= member_ && member_ < members_, "a learner's index to lie within the stack");
-    std::int32_t& updates = InOut<std::int32_t>({members_})[member_];
-    Require(0 <= updates && updates < INT32_MAX, "a count of updates that is not negative and can grow");
-    return updates;
-  }
-
-  // Each layer's kernel and bias, then a hidden one's scale and shift if it is `normalised`. After
-  // `Member`, the arrays are stacks, which are updated in place.
-  Network Layers(Index count, bool normalised, bool all_hidden = false) {
+  // Each layer's kernel and bias, then its scale and shift if it is `normalised`. After
+  // `Training`, the arrays are stacks, which are updated in place.
+  Network Layers(Index count, bool normalised) {
     Require(count > 0, "at least one layer");
     Network network;
     network.reserve(static_cast<std::size_t>(count));
     for (Index i = 0; i < count; ++i) {
       const Index inputs = i == 0 ? Axis(1) : network.back().outputs;
-      network.push_back(Parts({inputs, Axis(0), {}}, normalised && (all_hidden || i + 1 < count)));
+      network.push_back(Parts({inputs, Axis(0), {}}, normalised));
     }
     return network;
   }
@@ -89,48 +78,35 @@ class Call {
     return network;
   }
 
-  Trained WithMoments(const Network& weights) { return {weights, LayersLike(weights), LayersLike(weights)}; }
+  Trained WithCopies(const Network& weights) {
+    return {weights, LayersLike(weights), LayersLike(weights), LayersLike(weights)};
+  }
 
-  Burst Transitions(Index inputs, Index actions) {
+  // What every burst's arguments begin with.
+  Burst Training(Index layers, bool normalised) {
     const Index updates = Axis(2);
     const Index size = Axis(1);
-    const Burst burst{updates,
-                      size,
-                      inputs,
-                      actions,
-                      In({updates, size, inputs}),
-                      In({updates, size, inputs}),
-                      In<std::int32_t>({updates, size}),
-                      In({updates, size}),
-                      In({updates, size}),
-                      In<std::uint8_t>({updates, size, actions})};
-    RequireActions(burst.action, updates * size, actions);
+    const Index inputs = Axis(0);
+    Burst burst{updates,
+                {0, size, inputs, In({updates, size, inputs}), In({updates, size, inputs}),
+                 In<std::int32_t>({updates, size}), In({updates, size}), In({updates, size})},
+                Number(),
+                Number(),
+                Member(),
+                WithCopies(Layers(layers, normalised))};
+    Require(burst.network.weights.front().inputs == inputs, "observations as wide as the first layer");
     return burst;
   }
 
-  // The heads of a stack that has one member. They have the shape of `like`, or else any count and actions.
-  Heads HeadsOf(Heads like) {
+  // The heads of a stack that has one member, over `width` features.
+  Trained StackedHeads(Index width) {
     Require(members_ == 1, "a stack of one network with heads");
-    if (like.count == 0) like = {Axis(2), Axis(1) - 1, like.width};
-    like.rows = InOut({1, like.count, like.actions + 1, like.width});
-    like.offsets = InOut({1, like.count});
-    return like;
-  }
-
-  SharedBurst SharedTransitions(Index inputs, const Heads& heads) {
-    const Index updates = Axis(2);
-    const Index size = Axis(1);
-    const SharedBurst burst{updates,
-                            size,
-                            In({updates, size, inputs}),
-                            In({updates, size, inputs}),
-                            In<std::int32_t>({updates, size}),
-                            In({updates, size}),
-                            In({updates, size}),
-                            In<std::uint8_t>({updates, size, heads.count}),
-                            In<std::uint32_t>({updates, size, heads.count, (heads.actions + 31) / 32})};
-    RequireActions(burst.action, updates * size, heads.actions);
-    return burst;
+    const Index count = Axis(2);
+    const Index rows = Axis(1);
+    const auto next = [&]() -> Network {
+      return {Layer{rows * width, count, {InOut({1, count, rows, width}), InOut({1, count})}}};
+    };
+    return {next(), next(), next(), next()};
   }
 
   void End() const {
@@ -143,10 +119,14 @@ class Call {
   static constexpr ffi::DataType TypeOf(const std::uint32_t* /*unused*/) { return ffi::U32; }
   static constexpr ffi::DataType TypeOf(const std::uint8_t* /*unused*/) { return ffi::PRED; }
 
-  static void RequireActions(const std::int32_t* taken, Index count, Index actions) {
-    const auto is_action = [&](std::int32_t action) { return 0 <= action && action < actions; };
-    Require(actions <= 0x1000000, "at most 2**24 actions");
-    Require(std::all_of(taken, taken + count, is_action), "each action to have an output");
+  // Reads which member of a stack of learners the call is about, and gives its count of updates.
+  std::int32_t& Member() {
+    member_ = *In<std::int32_t>({});
+    members_ = Axis(0);
+    Require(0 <= member_ && member_ < members_, "a learner's index to lie within the stack");
+    std::int32_t& updates = InOut<std::int32_t>({members_})[member_];
+    Require(0 <= updates && updates < INT32_MAX, "a count of updates that is not negative and can grow");
+    return updates;
   }
 
   [[nodiscard]] ffi::AnyBuffer Argument() const {

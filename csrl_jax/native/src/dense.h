@@ -1,4 +1,4 @@
-// Dense layers, forwards and backwards. Every layer but the last has a ReLU, and perhaps LayerNorm before it.
+// Dense layers, forwards and backwards. `learners/network.py` is the reference.
 //
 // Activations have a row for each unit and a column for each example. Weights are then read one at a
 // time, as Flax lays them out, so no width needs padding and no kernel is ever transposed.
@@ -41,6 +41,10 @@ inline void Copy(const Network& from, const Network& to) {
   }
 }
 
+inline void Clear(const Layer& layer) {
+  for (std::size_t part = 0; part < 4; ++part) std::fill_n(layer.parts[part], layer.Size(part), 0.0F);
+}
+
 // Room for arrays with the shapes of a layer's.
 inline Layer Like(Layer layer, Scratch& scratch) {
   for (std::size_t part = 0; part < 4; ++part) {
@@ -65,15 +69,27 @@ inline void ActivateRow(const Layer& layer, float* x) {
   for (Index i = 0; i < layer.outputs; ++i) x[i] = x[i] < 0 ? 0 : x[i];
 }
 
-// A network's outputs for one example.
-inline void ForwardRow(const Network& network, const float* x, float* out, Scratch& scratch) {
-  for (const Layer& layer : network) {
-    const bool last = &layer == &network.back();
-    float* const y = last ? out : scratch.Floats(layer.outputs);
+// A network's outputs for one example. If there are `spreads`, every layer but the first has one, and
+// `noise` holds a draw for each one's inputs and then its outputs.
+inline float* ForwardRow(const Network& network, const Network& spreads, const float* noise, const float* x,
+                         Scratch& scratch) {
+  float* y = nullptr;
+  for (std::size_t i = 0; i < network.size(); ++i, x = y) {
+    const Layer& layer = network[i];
+    y = scratch.Floats(layer.outputs);
     MultiplyRow(x, layer.parts[kKernel], layer.parts[kBias], y, layer.inputs, layer.outputs);
-    if (!last) ActivateRow(layer, y);
-    x = y;
+    if (i > 0 && !spreads.empty()) {  // For one example, a second product costs less than a perturbed kernel.
+      const Layer& spread = spreads[i - 1];
+      float* const shaken = scratch.Floats(layer.inputs);
+      float* const change = scratch.Floats(layer.outputs);
+      for (Index j = 0; j < layer.inputs; ++j) shaken[j] = x[j] * noise[j];
+      MultiplyRow(shaken, spread.parts[kKernel], spread.parts[kBias], change, layer.inputs, layer.outputs);
+      for (Index j = 0; j < layer.outputs; ++j) y[j] += change[j] * noise[layer.inputs + j];
+      noise += layer.inputs + layer.outputs;
+    }
+    if (i + 1 < network.size() || layer.Normalised()) ActivateRow(layer, y);
   }
+  return y;
 }
 
 // The activations of one batch in any network of a given shape, and the gradients that follow from them.

@@ -4,12 +4,12 @@
 // to any one example, so they are met one at a time rather than in a matrix product.
 #pragma once
 
-#include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
 
 #include "adam.h"
+#include "burst.h"
 #include "dense.h"
 
 namespace csrl {
@@ -33,94 +33,77 @@ inline void AddScaled(float* __restrict to, const float* __restrict from, float 
   for (Index i = 0; i < size; ++i) to[i] += scale * from[i];
 }
 
-// rows[count, actions + 1, width] and offsets[count].
+// Heads are kept as a layer with an output for each. Its kernel lies as [heads, actions + 1, width].
 struct Heads {
-  Index count = 0;
-  Index actions = 0;
-  Index width = 0;
-  float* rows = nullptr;
-  float* offsets = nullptr;
+  Layer layer;
+  Index actions;
+  Index width;
 
-  [[nodiscard]] Index Size() const { return count * (actions + 1) * width; }
+  Heads(const Layer& kept, Index features)
+      : layer(kept), actions(kept.inputs / features - 1), width(features) {}
+
+  [[nodiscard]] float& Offset(Index head) const { return layer.parts[kBias][head]; }
   [[nodiscard]] float* Row(Index head, Index row) const {
-    return rows + (head * (actions + 1) + row) * width;
+    return layer.parts[kKernel] + head * layer.inputs + row * width;
   }
   [[nodiscard]] float Value(Index head, Index action, const float* features) const {
-    return Dot(Row(head, action), features, width) + Dot(Row(head, actions), features, width) + offsets[head];
+    return Dot(Row(head, action), features, width) + Dot(Row(head, actions), features, width) + Offset(head);
   }
 };
 
-// The weights, Adam's two moments, and the target.
-struct HeadedNetwork {
-  Trained torso;
-  Network target_torso;
-  std::array<Heads, 4> heads;
-};
-
-// Transitions with leading axes [updates, size], as `SharedBatch` in `replay.py`.
-struct SharedBurst {
-  Index updates;
-  Index size;
-  const float* obs;
-  const float* next_obs;
-  const std::int32_t* action;
-  const float* reward;
-  const float* discount;
+// As in `SharedBatch`, with leading axes [updates, size].
+struct HeadMasks {
   const std::uint8_t* trains;         // [..., heads]
   const std::uint32_t* next_allowed;  // [..., heads, words], a bit for each action
 };
 
 class HeadTrainer {
  public:
-  static constexpr Index kSums =
-      4;  // For each head: its examples, their losses, targets and squared targets.
+  // For each head: its examples, their losses, targets and squared targets.
+  static constexpr Index kSums = 4;
 
-  HeadTrainer(const HeadedNetwork& network, Index batch, float* sums, Scratch& scratch)
-      : network_(network),
-        online_(network.heads[0]),
+  HeadTrainer(const Trained& torso, const Trained& heads, HeadMasks masks, Index batch, float* sums,
+              Scratch& scratch)
+      : torso_(torso),
+        heads_(heads),
+        masks_(masks),
+        online_(heads.weights[0], torso.weights.back().outputs),
+        target_(heads.target[0], online_.width),
+        count_(online_.layer.outputs),
         batch_(batch),
         sums_(sums),
-        pass_(network.target_torso, batch, scratch),
+        pass_(torso.target, batch, scratch),
         next_(scratch.Rows(batch, online_.width)),
         lagging_(scratch.Rows(batch, online_.width)),
         features_(scratch.Rows(batch, online_.width)),
         by_features_(scratch.Rows(batch, online_.width)),
-        gradient_{online_.count, online_.actions, online_.width, scratch.Floats(online_.Size()),
-                  scratch.Floats(online_.count)} {
-    std::fill_n(sums, kSums * online_.count, 0.0F);
+        gradient_(Like(online_.layer, scratch), online_.width) {
+    std::fill_n(sums, kSums * count_, 0.0F);
   }
 
-  void Update(const SharedBurst& burst, Index update, const Adam& adam) const {
-    const Network& torso = network_.torso.weights;
-    const Index first = update * batch_;
-    const Index inputs = torso.front().inputs;
-    pass_.Feed(burst.next_obs + first * inputs, inputs);
+  void Update(const Batch& batch, const Adam& adam) const {
+    const Network& torso = torso_.weights;
+    pass_.Feed(batch.next_obs, batch.inputs);
     Features(torso, next_);
-    Features(network_.target_torso, lagging_);
-    pass_.Feed(burst.obs + first * inputs, inputs);
+    Features(torso_.target, lagging_);
+    pass_.Feed(batch.obs, batch.inputs);
     Features(torso, features_);
 
-    std::fill_n(gradient_.rows, gradient_.Size(), 0.0F);
-    std::fill_n(gradient_.offsets, gradient_.count, 0.0F);
+    Clear(gradient_.layer);
     std::fill_n(by_features_.data, batch_ * by_features_.stride, 0.0F);
     for (Index b = 0; b < batch_; ++b) {
-      for (Index k = 0; k < online_.count; ++k) {
-        if (burst.trains[(first + b) * online_.count + k] != 0) Learn(burst, first + b, b, k);
+      for (Index k = 0; k < count_; ++k) {
+        if (masks_.trains[(batch.first + b) * count_ + k] != 0) Learn(batch, b, k);
       }
       for (Index i = 0; i < online_.width; ++i) {
         by_features_.Row(b)[i] = features_.Row(b)[i] > 0 ? by_features_.Row(b)[i] : 0;
       }
     }
-    const auto& [weights, mean, square, target] = network_.heads;
-    adam.Move(weights.rows, mean.rows, square.rows, gradient_.rows, gradient_.Size(), 1);
-    adam.Move(weights.offsets, mean.offsets, square.offsets, gradient_.offsets, gradient_.count, 1);
+    adam.MoveLayer(heads_, 0, gradient_.layer);
     const Matrix top = pass_.Gradient(torso.size() - 1);
     std::fill_n(top.data, online_.width * top.stride, 0.0F);
     Transpose(by_features_.data, by_features_.stride, top, batch_, online_.width);
-    pass_.Backward(torso, torso.size(),
-                   [&](std::size_t layer, Part part, Index at, const float* gradient, Index size) {
-                     adam.Move(network_.torso, layer, part, at, gradient, size);
-                   });
+    pass_.Backward(torso, torso.size(), adam.Mover(torso_));
   }
 
  private:
@@ -146,19 +129,19 @@ class HeadTrainer {
     return best;
   }
 
-  // Head k's share of the gradient, from the burst's transition `at`, which is the batch's example b.
-  void Learn(const SharedBurst& burst, Index at, Index b, Index k) const {
+  // Head k's share of the gradient, from the batch's example b.
+  void Learn(const Batch& batch, Index b, Index k) const {
     const Index words = (online_.actions + 31) / 32;
-    const Index best = Best(burst.next_allowed + (at * online_.count + k) * words, k, next_.Row(b));
-    const float later = network_.heads[3].Value(k, best, lagging_.Row(b));
-    const float target = burst.reward[at] + burst.discount[at] * later;
-    const float error = online_.Value(k, burst.action[at], features_.Row(b)) - target;
+    const Index best = Best(masks_.next_allowed + ((batch.first + b) * count_ + k) * words, k, next_.Row(b));
+    const float later = target_.Value(k, best, lagging_.Row(b));
+    const float target = batch.reward[b] + batch.discount[b] * later;
+    const float error = online_.Value(k, batch.action[b], features_.Row(b)) - target;
     const float slope = error / static_cast<float>(batch_);
-    for (const Index row : {Index{burst.action[at]}, online_.actions}) {
+    for (const Index row : {Index{batch.action[b]}, online_.actions}) {
       AddScaled(gradient_.Row(k, row), features_.Row(b), slope, online_.width);
       AddScaled(by_features_.Row(b), online_.Row(k, row), slope, online_.width);
     }
-    gradient_.offsets[k] += slope;
+    gradient_.Offset(k) += slope;
     float* const sums = sums_ + kSums * k;
     sums[0] += 1;
     sums[1] += error * error / 2;
@@ -166,8 +149,12 @@ class HeadTrainer {
     sums[3] += target * target;
   }
 
-  const HeadedNetwork& network_;
+  const Trained& torso_;
+  const Trained& heads_;
+  HeadMasks masks_;
   Heads online_;
+  Heads target_;
+  Index count_;
   Index batch_;
   float* sums_;
   Pass pass_;

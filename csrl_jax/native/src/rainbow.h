@@ -9,8 +9,8 @@
 #include <cstring>
 
 #include "adam.h"
+#include "burst.h"
 #include "dense.h"
-#include "replay.h"
 
 namespace csrl {
 
@@ -47,27 +47,8 @@ inline Index NoiseSize(const Network& spreads) {
   return size;
 }
 
-// Each action's expected value for one example, under one draw of noise.
-inline void NoisyValues(const Network& means, const Network& spreads, const Atoms& atoms, const float* x,
-                        const float* noise, float* values, Scratch& scratch) {
-  float* y = nullptr;
-  for (std::size_t i = 0; i < means.size(); ++i) {
-    const Layer& mean = means[i];
-    y = scratch.Floats(mean.outputs);
-    MultiplyRow(x, mean.parts[kKernel], mean.parts[kBias], y, mean.inputs, mean.outputs);
-    if (i > 0) {  // For one example, a second product costs less than a perturbed kernel.
-      const Layer& spread = spreads[i - 1];
-      float* const shaken = scratch.Floats(mean.inputs);
-      float* const change = scratch.Floats(mean.outputs);
-      for (Index j = 0; j < mean.inputs; ++j) shaken[j] = x[j] * noise[j];
-      MultiplyRow(shaken, spread.parts[kKernel], spread.parts[kBias], change, mean.inputs, mean.outputs);
-      for (Index j = 0; j < mean.outputs; ++j) y[j] += change[j] * noise[mean.inputs + j];
-      noise += mean.inputs + mean.outputs;
-    }
-    if (i + 1 < means.size()) ActivateRow(mean, y);
-    x = y;
-  }
-  const Index actions = means.back().outputs / atoms.count - 1;
+// Each action's expected value, from one example's outputs `y`, which this overwrites.
+inline void ExpectedValues(float* y, Index actions, const Atoms& atoms, float* values, Scratch& scratch) {
   for (Index a = 1; a <= actions; ++a) {
     for (Index j = 0; j < atoms.count; ++j) y[j] -= y[a * atoms.count + j] / static_cast<float>(actions);
   }
@@ -86,32 +67,33 @@ inline void NoisyValues(const Network& means, const Network& spreads, const Atom
   }
 }
 
+// `noises` has a draw for each update. The other arrays but `target_noise` have an entry for each transition.
 struct RainbowSettings {
-  float learning_rate;
-  float target_period;
+  Index actions;
+  const std::uint8_t* next_allowed;
+  const float* weights;
+  const float* target_noise;
+  const float* noises;
   float gradient_clip;
   Atoms atoms;
-};
-
-struct NoisyNetwork {
-  Trained means;
-  Trained spreads;
-  Network target_means;
-  Network target_spreads;
+  float* losses;
+  float* targets;
 };
 
 class Rainbow {
  public:
-  Rainbow(const RainbowSettings& settings, const NoisyNetwork& network, const Burst& burst, Scratch& scratch)
+  Rainbow(const RainbowSettings& settings, const Trained& means, const Trained& spreads, Index batch,
+          Scratch& scratch)
       : settings_(settings),
         atoms_(settings.atoms),
-        network_(network),
-        batch_(burst.size),
-        actions_(burst.actions),
-        layers_(network.target_means.size()),
-        pass_(network.target_means, batch_, scratch),
-        online_(network.means.weights),
-        target_(network.target_means),
+        means_(means),
+        spreads_(spreads),
+        batch_(batch),
+        actions_(settings.actions),
+        layers_(means.target.size()),
+        pass_(means.target, batch_, scratch),
+        online_(means.weights),
+        target_(means.target),
         common_(scratch.Rows(atoms_.count, batch_)),
         logits_(scratch.Rows(atoms_.count, batch_)),
         chances_(scratch.Rows(atoms_.count, batch_)),
@@ -125,27 +107,19 @@ class Rainbow {
       online_[i] = Like(online_[i], scratch);
       target_[i] = Like(target_[i], scratch);
     }
+    Perturb(means.target, spreads.target, settings.target_noise, target_);
   }
 
-  // `noises` has a draw for each update. `weights` and the results have an entry for each transition.
-  void Train(const Burst& burst, const float* target_noise, const float* noises, const float* weights,
-             std::int32_t& updates, float* losses, float* targets) const {
-    Perturb(network_.target_means, network_.target_spreads, target_noise, target_);
-    for (Index i = 0; i < burst.updates; ++i) {
-      const float* const noise = noises + i * NoiseSize(by_spreads_);
-      LookAhead(burst[i], targets + i * batch_);
-      Perturb(network_.means.weights, network_.spreads.weights, noise, online_);
-      Compare(burst[i], weights + i * batch_, losses + i * batch_);
-      pass_.Backward(online_, layers_,
-                     [&](std::size_t layer, Part part, Index at, const float* gradient, Index size) {
-                       std::copy_n(gradient, size, by_means_[layer].parts[part] + at);
-                     });
-      Descend(noise, Adam(settings_.learning_rate, updates));
-    }
-    if (RefreshesTarget(updates, settings_.target_period, burst.updates)) {
-      Copy(network_.means.weights, network_.target_means);
-      Copy(network_.spreads.weights, network_.target_spreads);
-    }
+  void Update(const Batch& batch, const Adam& adam) const {
+    const float* const noise = settings_.noises + batch.first / batch_ * NoiseSize(by_spreads_);
+    LookAhead(batch, settings_.targets + batch.first);
+    Perturb(means_.weights, spreads_.weights, noise, online_);
+    Compare(batch, settings_.weights + batch.first, settings_.losses + batch.first);
+    pass_.Backward(online_, layers_,
+                   [&](std::size_t layer, Part part, Index at, const float* gradient, Index size) {
+                     std::copy_n(gradient, size, by_means_[layer].parts[part] + at);
+                   });
+    Descend(noise, adam);
   }
 
  private:
@@ -242,16 +216,16 @@ class Rainbow {
   }
 
   // Sets `goal_` to the target's distribution, projected on the atoms, and gives its mean.
-  void LookAhead(const Burst& batch, float* means) const {
+  void LookAhead(const Batch& batch, float* means) const {
     pass_.Feed(batch.next_obs, batch.inputs);
-    Forward(network_.means.weights);
+    Forward(means_.weights);
     for (Index a = 0; a < actions_; ++a) {
       for (Index at = 0; at < batch_; at += kLanes) {
         const Vec total = Exponentiate(at, [&](Index atom) { return Advantage(a, atom, at); });
         Store(values_.Row(a) + at, Mean(chances_, at) / total);
       }
     }
-    ChooseAllowed(batch, values_, chosen_);
+    ChooseAllowed(batch, settings_.next_allowed, actions_, values_, chosen_);
     Forward(target_);
     std::fill_n(goal_.data, atoms_.count * goal_.stride, 0.0F);
     for (Index at = 0; at < batch_; at += kLanes) {
@@ -275,7 +249,7 @@ class Rainbow {
   }
 
   // The cross-entropy from `goal_` to the taken actions' distributions, and its gradient by the heads.
-  void Compare(const Burst& batch, const float* weights, float* losses) const {
+  void Compare(const Batch& batch, const float* weights, float* losses) const {
     pass_.Feed(batch.obs, batch.inputs);
     Forward(online_);
     for (Index b = 0; b < batch_; ++b) chosen_[b] = static_cast<float>(batch.action[b]);
@@ -332,20 +306,14 @@ class Rainbow {
                  });
     const float norm = std::sqrt(SquaredNorm(by_means_) + SquaredNorm(by_spreads_));
     const float scale = norm < settings_.gradient_clip ? 1 : settings_.gradient_clip / norm;
-    const auto move = [&](const Trained& trained, const Network& gradient) {
-      for (std::size_t i = 0; i < gradient.size(); ++i) {
-        for (const Part part : {kKernel, kBias}) {
-          adam.Move(trained, i, part, 0, gradient[i].parts[part], gradient[i].Size(part), scale);
-        }
-      }
-    };
-    move(network_.means, by_means_);
-    move(network_.spreads, by_spreads_);
+    for (std::size_t i = 0; i < layers_; ++i) adam.MoveLayer(means_, i, by_means_[i], scale);
+    for (std::size_t i = 0; i + 1 < layers_; ++i) adam.MoveLayer(spreads_, i, by_spreads_[i], scale);
   }
 
   RainbowSettings settings_;
   Atoms atoms_;
-  const NoisyNetwork& network_;
+  const Trained& means_;
+  const Trained& spreads_;
   Index batch_;
   Index actions_;
   std::size_t layers_;

@@ -1,10 +1,8 @@
 """The native kernel against the JAX learners. `.ci/run` also runs this file under the sanitizers."""
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import csrl_jax as csrl
@@ -125,52 +123,6 @@ def test_both_paths_agree_to_rounding_and_other_members_are_untouched(learner, i
         leaf.flat[0] = kept
 
 
-class Normalised(nn.Module):
-    widths: tuple[int, ...]
-
-    @nn.compact
-    def __call__(self, x):
-        for width in self.widths[:-1]:
-            x = nn.relu(nn.LayerNorm(use_fast_variance=False)(nn.Dense(width)(x)))
-        return nn.Dense(self.widths[-1])(x)
-
-
-def layers(params):
-    count = (len(params) + 1) // 2
-    parts = [[params[f"Dense_{i}"][name] for name in ("kernel", "bias")] for i in range(count)]
-    for i in range(count - 1):
-        parts[i] += [params[f"LayerNorm_{i}"][name] for name in ("scale", "bias")]
-    return parts
-
-
-@pytest.mark.parametrize(("widths", "batch"), [((51, 400, 3), 33), ((9, 1), 1), ((5,), 17)])
-def test_layer_norm_agrees_with_flax_and_optax(widths, batch):
-    rng, module, adam = np.random.default_rng(0), Normalised(widths), optax.adam(0.01)
-    x, slopes = (rng.normal(size=(batch, width)).astype(np.float32) for width in (6, widths[-1]))
-    spec = jax.eval_shape(module.init, KEY, x)["params"]
-    params, mean = (
-        jax.tree.map(lambda s: rng.normal(size=s.shape).astype(np.float32) / 3, spec) for _ in "pm"
-    )
-    square = jax.tree.map(lambda m: m**2 + 1, mean)
-
-    @quickly
-    def theirs(params):
-        y, pull = jax.vjp(lambda p: module.apply({"params": p}, x), params)
-        moments = (optax.ScaleByAdamState(jnp.int32(4), mean, square), optax.EmptyState())
-        change, (after, _) = adam.update(*pull(slopes), moments)
-        return y, [layers(each) for each in (optax.apply_updates(params, change), after.mu, after.nu)]
-
-    @quickly
-    def ours(params):
-        stack = jax.tree.map(
-            lambda a: a[None], calls.Stack(jnp.int32(4), [*map(layers, (params, mean, square))])
-        )
-        after = calls.descend(stack, 0, x=x, slopes=slopes, learning_rate=0.01)
-        return calls.forward(layers(params), x), member(after.networks, 0)
-
-    assert_close(ours(params), theirs(params))
-
-
 SMALL = DQN.replace(hidden=(5,), batch_size=3)
 
 
@@ -182,7 +134,8 @@ SMALL = DQN.replace(hidden=(5,), batch_size=3)
         (K, {"action": np.full((2, 3), 4, np.int32)}, "each action to have an output"),
         (K, {"action": np.zeros((2, 3), np.float32)}, "wrong type"),
         (K, {"reward": np.zeros((2, 2), np.float32)}, r"shape other than \[2, 3\]"),
-        (K, {"obs": np.zeros((2, 3, 7), np.float32)}, r"shape other than \[2, 3, 6\]"),
+        (K, {"next_obs": np.zeros((2, 3, 7), np.float32)}, r"shape other than \[2, 3, 6\]"),
+        (K, dict.fromkeys(("obs", "next_obs"), np.zeros((2, 3, 7), np.float32)), "as wide as the first"),
         (K, {"next_allowed": np.ones((2, 3, 5), bool)}, r"shape other than \[2, 3, 4\]"),
     ],
 )
@@ -196,7 +149,9 @@ def test_wrong_shapes_and_indices_are_refused(k, change, message):
 def test_layers_that_do_not_fit_together_are_refused():
     network = [[np.ones(shape, np.float32), np.ones(shape[1], np.float32)] for shape in ((2, 3), (4, 1))]
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"shape other than \[3, 1\]"):
-        jax.block_until_ready(calls.forward(network, np.ones((1, 2), np.float32)))
+        jax.block_until_ready(
+            calls.forward(calls.Head.PLAIN, network, np.ones((1, 2), np.float32), actions=1)
+        )
 
 
 @pytest.mark.slow

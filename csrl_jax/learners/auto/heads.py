@@ -7,14 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-
-class Layer(NamedTuple):
-    """A dense layer, and the scale and shift of the LayerNorm that follows it."""
-
-    kernel: Array
-    bias: Array
-    scale: Array
-    shift: Array
+from csrl_jax.learners.network import Layer, forward
 
 
 class Weights(NamedTuple):
@@ -40,9 +33,5 @@ def initial_weights(key: Array, widths: tuple[int, ...], heads: int, actions: in
 
 def outputs(weights: Weights, x: Array) -> Array:
     """Every head's output for every action: `float[B, D] -> float[B, ..., A]`."""
-    for layer in weights.torso:
-        sums = x @ layer.kernel + layer.bias
-        standard = jax.nn.standardize(sums, epsilon=1e-6, variance=sums.var(-1, keepdims=True))
-        x = jax.nn.relu(standard * layer.scale + layer.shift)
-    dots = jnp.einsum("bh,...ah->b...a", x, weights.rows)
+    dots = jnp.einsum("bh,...ah->b...a", forward(weights.torso, x), weights.rows)
     return dots[..., :-1] + dots[..., -1:] + weights.offset[..., None]
