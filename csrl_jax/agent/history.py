@@ -49,7 +49,6 @@ def as_result(
     more = {
         "method_names": [run.method],
         "grid": [],
-        "one_hot": True,
         "order": sorted(run.restrictions.order or ()),
         "episodes": {run.method: len(rows)},
         "steps": {run.method: None},

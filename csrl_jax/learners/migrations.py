@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from chex import ArrayTree
 
+from csrl_jax.base.rows import RowFormat
+from csrl_jax.base.spaces import fitting_encoder, map_arrays
 from csrl_jax.learners.replay import Ring
 from csrl_jax.learners.ucrl.sparse import LARGE
 
@@ -57,6 +59,49 @@ def _rings(arrays: Arrays, store: ArrayTree) -> Arrays:
                     arrays[f"{owner}.{new}"] = arrays.pop(f"{owner}.{old}")
             if ring.links is not None:  # no return follows the link of an episode's last row
                 arrays.setdefault(f"{owner}.ring.links", np.ones(ring.links.shape, np.int32))
+    return arrays
+
+
+def _columns(space: object, obs: ArrayTree) -> tuple[np.ndarray, np.ndarray]:
+    """For each input of today, the raw one behind it, and the value that it marks if one-hot or else NaN."""
+    values: list[np.ndarray] = []
+    for part, spec in zip(jax.tree.leaves(map_arrays(lambda x: x, space)), jax.tree.leaves(obs), strict=True):
+        sizes = getattr(part, "nvec", part.n if hasattr(part, "n") and part.shape == () else None)
+        if sizes is None:
+            values += [np.full(1, np.nan)] * spec.size
+        else:
+            starts = np.broadcast_to(getattr(part, "start", 0), np.shape(sizes))
+            values += map(np.arange, np.ravel(starts), np.ravel(starts + sizes))
+    return np.repeat(np.arange(len(values)), list(map(len, values))), np.concatenate(values)
+
+
+def one_hot(arrays: Arrays, like: Learned, space: object, obs: ArrayTree) -> Arrays:
+    """Before `upgrade`: a sweep whose networks saw the discrete parts of `obs` as numbers, made one-hot.
+
+    The networks keep their values, since the row for the state s is s times the old row.
+    """
+    name = ".store.rows" if ".store.rows" in arrays else ".store.buffer.rows"
+    ring = jax.tree.leaves(like.store, is_leaf=lambda x: isinstance(x, Ring))[:1]
+    if name not in arrays or not (ring and isinstance(ring[0], Ring) and fitting_encoder(space, obs, False)):
+        return arrays
+    (sources, values), raw, arrays = _columns(space, obs), RowFormat(obs), dict(arrays)
+    if not 0 < ring[0].rows.shape[1] - arrays[name].shape[1] == 2 * (len(sources) - raw.width):
+        return arrays
+    hot, one = ~np.isnan(values), np.float32(1).view(np.uint32)
+
+    def encoded(words: np.ndarray) -> np.ndarray:
+        numbers = np.hstack([np.reshape(x, (len(words), -1)) for x in jax.tree.leaves(raw.decode(words))])
+        return np.where(hot, (numbers[:, sources] == values) * one, words[:, sources])
+
+    before, after, rest = np.split(arrays[name], [raw.width, 2 * raw.width], axis=1)
+    arrays[name] = np.hstack([encoded(before), encoded(after), rest])
+    for path in [path for path in arrays if path.endswith("['Dense_0']['kernel']")]:
+        kernel = arrays[path][:, sources]
+        if ".square" in path:  # a state's gradient is now like the bias's, however large its number
+            new = arrays[path.replace("kernel", "bias")][:, None]
+        else:
+            new = (0 if ".mean" in path else values[:, None]) * kernel
+        arrays[path] = np.where(hot[:, None], new, kernel).astype(kernel.dtype)
     return arrays
 
 

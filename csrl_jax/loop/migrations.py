@@ -76,4 +76,6 @@ def differences(stored: Any, given: Any) -> list[str]:
         step = f"methods={json.dumps(before)}" if "grid" in given else 'method="csrl"'
         cause = "it ran the paper's method, and a call that names none now runs 'auto'"
         return [f"{cause}. To go on with it, add {step}"]
-    return list(trees.differences(settings(stored), given, skip={"unused", *given.get("unused", ())}))
+    return list(
+        trees.differences(settings(stored), given, skip={"unused", "one_hot", *given.get("unused", ())})
+    )

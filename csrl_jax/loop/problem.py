@@ -79,7 +79,6 @@ class Problem:
         scale_observation: applied to what learners see. Rules see raw observations.
         shape_reward: applied to the rewards that learners and the selector see.
         policy_value: the exact value of a greedy policy `obs -> action`, where it can be computed.
-        one_hot: false for a sweep stored in format 1, whose networks saw a numbered state as one number.
     """
 
     env: Any
@@ -87,7 +86,6 @@ class Problem:
     scale_observation: Callable[[Any], Any] | None = None
     shape_reward: Callable[[Array], Array] | None = None
     policy_value: Callable[[Callable[[Any], Array]], Array] | None = None
-    one_hot: bool = True
 
     def __post_init__(self) -> None:
         for name, read in _READERS.items():
@@ -103,6 +101,14 @@ class Problem:
                 f"CSRL needs discrete actions, but the action space is a {type(space).__name__}."
             )
         return int(space.n)
+
+    @property
+    def observation_space(self) -> object:
+        """None if the environment declares none."""
+        try:
+            return self.env.observation_space(self.params)
+        except (AttributeError, NotImplementedError):
+            return None
 
     @cached_property
     def wrapped(self) -> bool:
@@ -204,14 +210,10 @@ class Problem:
 
     def seen_by(self, learner: Any) -> "Problem":
         """The default networks see a numbered state one-hot, since its number says nothing of it."""
-        if not (self.one_hot and self.scale_observation is None and learner.traits.one_hot):
+        if self.scale_observation is not None or not learner.traits.one_hot:
             return self
-        try:
-            space = self.env.observation_space(self.params)
-        except (AttributeError, NotImplementedError):
-            return self
-        encoder = fitting_encoder(space, self.spec[0], is_shared(learner))
-        return self if encoder is None else replace(self, scale_observation=encoder, one_hot=False)
+        encoder = fitting_encoder(self.observation_space, self.spec[0], is_shared(learner))
+        return self if encoder is None else replace(self, scale_observation=encoder)
 
     def perceive(self, obs: Any) -> Any:
         return obs if self.scale_observation is None else self.scale_observation(obs)

@@ -160,7 +160,7 @@ class Worker:
 
     def _restore(self, program: Program, run: Run) -> tuple[State | None, list[np.ndarray]]:
         if self.directory and self.directory.has(run):
-            state, rows = self.directory.load(run, program.state_spec)
+            state, rows = self.directory.load(run, program.state_spec, program.problem)
             if state.status == Status.HEALTHY:  # a failed run starts over, in case its cause was mended
                 self.report(run, 0, rows, int(state.steps), False)
                 return state, [rows]

@@ -12,7 +12,7 @@ import numpy as np
 
 from csrl_jax.base import files, trees
 from csrl_jax.base.errors import InputError, SweepWarning
-from csrl_jax.learners.migrations import upgrade
+from csrl_jax.learners.migrations import one_hot, upgrade
 from csrl_jax.loop import fingerprint, migrations
 from csrl_jax.loop.methods import Run
 from csrl_jax.loop.problem import Problem
@@ -66,11 +66,6 @@ class RunDirectory:
                 "their folder to go on from them. Otherwise choose another directory."
             )
         return {}, None, False
-
-    def is_one_hot(self) -> bool:
-        """Whether the stored sweep's networks see numbered states one-hot, as a new one's do."""
-        stored = self._description()[1]
-        return stored is None or stored.get("one_hot", False)
 
     def is_begun(self) -> bool:
         return (self.path / "checkpoints").exists()
@@ -128,13 +123,15 @@ class RunDirectory:
         arrays = {"rows": rows, **trees.to_arrays(state)}
         files.save_arrays(self._checkpoint(run), "checkpoint", FORMAT_VERSION, arrays)
 
-    def load(self, run: Run, like: State) -> tuple[State, np.ndarray]:
+    def load(self, run: Run, like: State, problem: Problem) -> tuple[State, np.ndarray]:
         path = self._checkpoint(run)
         advice = f"Delete that file to run {run} again from its start; the others are not affected."
         arrays, _ = files.load_arrays(path, "checkpoint", FORMAT_VERSION, advice)
         if arrays["rows"].shape[1:] != (Record.width(len(run.restrictions), run.settings),):
             raise InputError(f"{path} holds records of another shape than this run's. {advice}")
-        arrays = upgrade(migrations.checkpoint(arrays), like)
+        arrays = upgrade(
+            one_hot(migrations.checkpoint(arrays), like, problem.observation_space, problem.spec[0]), like
+        )
         state, rows = trees.from_arrays(arrays, like, path), arrays["rows"]
         for unit, held, limit in (("episodes", len(rows), run.episodes), ("steps", state.steps, run.steps)):
             if limit is not None and held > limit:

@@ -104,7 +104,6 @@ class Request:
                     "params": params,
                     "layers": _layers(env),
                 },
-                "one_hot": self.problem.one_hot,
                 "restrictions": self.rules.names,
                 "declared_order": self.rules.order and sorted(self.rules.order),
                 "return_range": self.return_range,

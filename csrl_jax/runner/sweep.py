@@ -108,8 +108,6 @@ def sweep(
     request = Request.of(locals())
     name = name or str(getattr(env, "name", type(env).__name__))
     directory = None if out is None else RunDirectory(as_path(out))
-    if directory and not directory.is_one_hot():
-        request = replace(request, problem=replace(request.problem, one_hot=False))
     problem, identity = request.problem, request.identity()
     with contextlib.ExitStack() as stack:
         stack.enter_context(caches.compilations())

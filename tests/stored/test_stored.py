@@ -64,7 +64,21 @@ def test_a_policy_acts_as_it_did(name, root):
     assert cases.decisions(policy, cases.SWEEPS[name][0]) == expected("sweeps", name)["stored_policy"]
 
 
-@pytest.mark.parametrize("name", SWEEPS)
+def test_a_sweep_that_saw_states_as_numbers_keeps_its_policy_and_goes_on_one_hot(root, tmp_path):
+    name, updates = "dqn-discrete", []
+    out, wanted = (
+        shutil.copytree(root / "sweeps" / name / "sweep", tmp_path / "sweep"),
+        expected("sweeps", name),
+    )
+    assert cases.decisions(cases.sweep(name, cases.STORED, out).policy(), True) == wanted["stored_policy"]
+    run = cases.sweep(name, cases.EXTENDED, out, updates.append)
+    assert min(episode for update in updates for episode in update.episode) == cases.STORED + 1
+    returns = run.data["episode_return"].values
+    assert returns[..., : cases.STORED].tolist() == wanted["stored"]["episode_return"]
+    assert returns.shape[-1] == cases.EXTENDED and np.isfinite(run.data["loss"][0, 0, -1]).all()
+
+
+@pytest.mark.parametrize("name", [name for name in SWEEPS if name != "dqn-discrete"])
 def test_a_sweep_goes_on_from_its_checkpoints(name, root, tmp_path):
     out, updates = shutil.copytree(root / "sweeps" / name / "sweep", tmp_path / "sweep"), []
     run, wanted = cases.sweep(name, cases.EXTENDED, out, updates.append), expected("sweeps", name)

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from csrl_jax.base import xla
 from csrl_jax.base.control import select
 
 _RANGES = 8.0
@@ -50,8 +51,19 @@ class Moments(NamedTuple):
 
     def add_all(self, x: Array, keep: Array) -> "Moments":
         """`add` for each of the rows `x: float[N, D]` that is kept, in order."""
+
+        def add(moments: Moments, row: tuple[Array, Array]) -> tuple[Moments, None]:
+            return select(row[1], moments.add(row[0]), moments), None
+
         if len(x) == 1:
-            return select(keep[0], self.add(x[0]), self)
+            return add(self, (x[0], keep[0]))[0]
+        # On a CPU, one kernel that walks down the rows is many times as fast as cumulative sums.
+        in_turn = xla.as_one_kernel(lambda given: lax.scan(add, given[0], given[1:])[0])
+        return xla.by_platform(
+            (self, x, keep), cpu=in_turn, accelerator=lambda given: Moments._merged(*given)
+        )
+
+    def _merged(self, x: Array, keep: Array) -> "Moments":
         there = keep[:, None] & (x != ABSENT)
         first = jnp.take_along_axis(x, there.argmax(0)[None], axis=0)[0]
         start = jnp.where((self.low > self.high) & there.any(0), first, self.mean)

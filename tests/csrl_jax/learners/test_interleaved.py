@@ -13,6 +13,7 @@ from csrl_jax.learners.auto.scales import ABSENT, Moments
 from csrl_jax.learners.deep.prioritized import PrioritizedReplay
 from csrl_jax.learners.migrations import upgrade
 from csrl_jax.learners.replay import SharedReplay
+from envs_jax.xla import accelerator_forms
 
 K, A, GAMMA, STEPS, KEY = 2, 3, 0.5, 3, jax.random.key(0)
 SHAPES = Shapes(jax.ShapeDtypeStruct((), jnp.float32), A, K, None, interleaved=True)
@@ -132,13 +133,15 @@ def test_a_memory_with_its_own_add_sees_every_transition_in_order():
     jax.tree.map(np.testing.assert_array_equal, found, usual._replace(reward=2 * usual.reward))
 
 
-def test_moments_of_many_rows_count_a_missing_value_as_the_mean_at_its_time():
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_moments_of_many_rows_count_a_missing_value_as_the_mean_at_its_time(accelerator):
     rng = np.random.default_rng(0)
     x, keep = 100 + rng.normal(size=(5, 8, 4)).astype(np.float32), rng.random((5, 8)) < 0.7
     x[rng.random(x.shape) < [0, 0.3, 0.85, 1]], keep[0] = ABSENT, False
     x[~keep], moments, add_all = np.nan, Moments.none(4), jax.jit(Moments.add_all)
     for rows in zip(x, keep, strict=True):
-        moments = add_all(moments, *rows)
+        with accelerator_forms(accelerator):
+            moments = add_all(moments, *rows)
     assert moments.steps == keep.sum()
     for i, column in enumerate(x[keep].T[:3].astype(float)):
         known, filled = column[column != ABSENT], []
