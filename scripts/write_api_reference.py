@@ -28,7 +28,7 @@ These names are public, and a program that uses them keeps working in later rele
 `envs_jax.make`, each paper task's `task(preset)`, and what the environments' pages describe. Everything else
 is internal. Pass settings by keyword.
 
-`SweepResult` (also known as `Run`), `Policy`, `Update`, `Log`, `Screening` and `Tree` are handed to you, and
+`SweepResult`, `Policy`, `Update`, `Log`, `Screening` and `Tree` are handed to you, and
 are not meant to be constructed. The parts of the learner's protocol are in `csrl_jax.learners`, and
 `Selector` and `Tally` are in `csrl_jax.selection`.
 

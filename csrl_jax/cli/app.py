@@ -30,11 +30,11 @@ app = typer.Typer(
 )
 
 
-def _present(result: Result, path: Path, statistic: str = "mean") -> None:
-    print(result.summary(statistic), end="\n\n")
+def _present(result: Result, path: Path, statistic: str = "mean", by: str | None = None) -> None:
+    print(result.summary(statistic, by=by), end="\n\n")
     if len(verdicts := result.verdicts()):
         print(verdicts, end="\n\n")
-    result.report(path, statistic=statistic)
+    result.report(path, statistic=statistic, by=by)
     print(f"Report: {path}")
 
 
@@ -74,6 +74,9 @@ def report(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help=f"By default DIR/{REPORT_NAME}.")] = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a row per episode.")] = None,
     statistic: Annotated[str, typer.Option(help="mean, or iqm for the interquartile mean.")] = "mean",
+    by: Annotated[
+        str | None, typer.Option(help="episodes or steps. By default what limited the run.")
+    ] = None,
 ) -> None:
     """Print a run's summary and verdicts, and write its HTML report."""
     result, home = load(directory), directory.parent if directory.is_file() else directory
@@ -81,7 +84,7 @@ def report(
         if target.is_dir() or target.suffix in (".nc", ".npz"):
             raise InputError(f"{target} is a directory or a run's own data. Name another file.")
     try:
-        _present(result, html or home / REPORT_NAME, statistic)
+        _present(result, html or home / REPORT_NAME, statistic, by)
         if csv:
             result.to_csv(csv)
             print(f"CSV: {csv}")

@@ -28,7 +28,7 @@ from csrl_jax.tasks.task import Preset
 _SETTINGS = ("learner", "selector", "elimination")
 _PARTS = (*_SETTINGS, "budget")
 _LENGTH = dict.fromkeys(("episodes", "steps", "parallel"), int)
-_PLAIN: dict[str, Any] = {
+_PLAIN: dict[str, object] = {
     "name": str,
     **_LENGTH,
     "seeds": int | tuple[int, ...],
@@ -40,7 +40,7 @@ _PLAIN: dict[str, Any] = {
 }
 _MOVE = "Put it above the file's first [table]."
 _BOUND = float | tuple[float, ...]
-_KEYS: dict[str, Any] = {
+_KEYS: dict[str, object] = {
     **_PLAIN,
     **dict.fromkeys(("out", "task", "preset", "hard", "shape_reward", "policy_value"), str),
     **dict.fromkeys(("env", "grid", *_PARTS), dict),
@@ -49,7 +49,7 @@ _KEYS: dict[str, Any] = {
     "scale_observation": str | tuple[_BOUND, _BOUND],
     "methods": tuple[str, ...] | dict,
 }
-_METHOD_KEYS: dict[str, Any] = {
+_METHOD_KEYS: dict[str, object] = {
     "only": str | tuple[str, ...],
     "eliminate": bool,
     **_LENGTH,
@@ -57,7 +57,7 @@ _METHOD_KEYS: dict[str, Any] = {
 }
 
 
-def sweep_arguments(document: Mapping[str, Any], path: Path) -> dict[str, Any]:
+def sweep_arguments(document: Mapping[str, object], path: Path) -> dict[str, Any]:
     """The arguments that the file at `path`, read as `document`, asks for."""
     given, references = _checked("", document, _KEYS), References(path.parent)
     problem = _task(given) if "task" in given else _own_problem(given, references)
@@ -122,7 +122,7 @@ def _without_unused(given: Mapping[str, Any], arguments: dict[str, Any]) -> dict
     return kept | {"methods": {name: pruned(name) for name in methods}}
 
 
-def _checked(where: str, table: Mapping[str, Any], hints: Mapping[str, Any]) -> dict[str, Any]:
+def _checked(where: str, table: Mapping[str, object], hints: Mapping[str, object]) -> dict[str, Any]:
     for key in table:
         check_choice(f"key in [{where}]" if where else "key", key, hints)
     return {
@@ -171,7 +171,7 @@ def _rules(given: Mapping[str, Any], references: References) -> Restrictions:
     )
 
 
-def _part(where: str, base: Any, table: Mapping[str, Any], references: References) -> Any:
+def _part(where: str, base: Any, table: Mapping[str, object], references: References) -> Any:
     """`base` with the table's settings. Another `type` starts from that type's defaults."""
     part, kind, settings = where.rpartition(".")[2], type(base), dict(table)
     typed = part != "elimination"
@@ -191,7 +191,7 @@ def _part(where: str, base: Any, table: Mapping[str, Any], references: Reference
     return values.build(where, settings, kind, references)
 
 
-def _budget(where: str, table: Mapping[str, Any], episodes: int | None, references: References) -> Budget:
+def _budget(where: str, table: Mapping[str, object], episodes: int | None, references: References) -> Budget:
     """Unless the table says otherwise, deployments are spread over the run's `episodes`."""
     if episodes is None and "episodes" not in table:
         raise InputError(f"With `steps` alone, [{where}] needs `episodes`, to spread its deployments over.")
@@ -244,8 +244,8 @@ def _methods(
 
 
 def _grid(
-    table: Mapping[str, Any], arguments: Mapping[str, Any], references: References, advice: str
-) -> dict[str, list[Any]]:
+    table: Mapping[str, object], arguments: Mapping[str, Any], references: References, advice: str
+) -> dict[str, list[object]]:
     grid = {}
     for method in arguments["methods"].values():
         hints = {

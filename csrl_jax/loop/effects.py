@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from types import UnionType
 from typing import Any
 
 from csrl_jax.base import trees
@@ -16,7 +17,7 @@ from csrl_jax.rules.sets import UNRESTRICTED, Restrictions
 from csrl_jax.selection.randomised import Randomised
 
 PARTS = ("learner", "selector", "elimination", "budget")
-_REPLACED: list[tuple[Any, str, str]] = [
+_REPLACED: list[tuple[type | UnionType, str, str]] = [
     (DoubleDQN | Rainbow, "learning_rate", "optimizer"),
     (DoubleDQN, "hidden", "network"),
     (UCRL, "gamma", "horizon"),
@@ -24,11 +25,11 @@ _REPLACED: list[tuple[Any, str, str]] = [
 """Learners, a setting of theirs, and the one that takes its place."""
 
 
-def _value(method: Any, key: str) -> Any:
+def _value(method: object, key: str) -> object:
     return trees.describe(functools.reduce(lambda x, name: getattr(x, name, None), key.split("."), method))
 
 
-def _given(method: Any, part: str) -> Iterator[str]:
+def _given(method: object, part: str) -> Iterator[str]:
     """The part, if the method names it, and those of its settings that are not at their defaults."""
     if (value := getattr(method, part)) is not None:
         yield part
@@ -91,7 +92,7 @@ class Effects:
             reasons.append(f"in the method {name!r}, {why}")
         return "; ".join(reasons) or "every method has its own"
 
-    def in_vain(self, written: Mapping[str, Any], shared: Any, others: Iterable[str]) -> dict[str, str]:
+    def in_vain(self, written: Mapping[str, object], shared: object, others: Iterable[str]) -> dict[str, str]:
         """What `shared`, the `written` methods and the keys `others` give and no method uses, with why."""
         found: dict[str, str | None] = {}
         for part in PARTS:

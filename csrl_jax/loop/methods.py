@@ -75,7 +75,7 @@ class Run(NamedTuple):
 
     place: tuple[int, ...]
     method: str
-    point: dict[str, Any]
+    point: dict[str, object]
     restrictions: Restrictions
     settings: Settings
     episodes: int
@@ -217,7 +217,7 @@ def _settings(method: Method) -> list[str]:
     return [f"{name}.{field.name}" for name, part in parts.items() for field in dataclasses.fields(part)]
 
 
-def override(method: Any, settings: Mapping[str, Any]) -> Any:
+def override(method: Method, settings: Mapping[str, object]) -> Method:
     """A copy of `method` with settings such as `{"selector.c": 3}` replaced."""
     for key, value in settings.items():
         check_choice("setting", key, _settings(method))
@@ -241,7 +241,7 @@ def seed_numbers(seeds: int | Sequence[int]) -> Sequence[int]:
     return [int(seed) for seed in seeds]
 
 
-def grid_axes(grid: Mapping[str, Any] | None) -> dict[str, list[Any]]:
+def grid_axes(grid: Mapping[str, object] | None) -> dict[str, list[object]]:
     axes = {}
     for key, values in (grid or {}).items():
         if not isinstance(values, Iterable) or isinstance(values, str):
@@ -267,7 +267,7 @@ def make_settings(method: Method, seed: int, return_range: tuple[float, float] |
 
 def make_runs(
     methods: Mapping[str, Method],
-    grid: Mapping[str, Sequence[Any]],
+    grid: Mapping[str, Sequence[object]],
     seeds: Sequence[int],
     restrictions: Restrictions,
     return_range: tuple[float, float] | None,

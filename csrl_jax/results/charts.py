@@ -3,35 +3,36 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
+from matplotlib.typing import ColorType
 
 from csrl_jax.base.errors import InputError, check_count
+from csrl_jax.results.axes import STEPS, over_steps, stretches
 from csrl_jax.results.groups import Group
-from csrl_jax.results.plots import draw_curves, legend_columns, literal
+from csrl_jax.results.plots import POINTS, draw_curves, legend_columns, literal
 
 _COLUMNS = 3
 _BINS = 100
 
 
-def _colour(index: int) -> Any:
+def _colour(index: int) -> ColorType:
     """Ten strong colours, then their pale versions."""
     return matplotlib.colormaps["tab20"](2 * index % 20 + index // 10 % 2)
 
 
-def _rule_colours(group: Group) -> list[Any]:
+def _rule_colours(group: Group) -> list[ColorType]:
     """A rule has one colour in all of a result's figures."""
     return [_colour(group.config["restrictions"].index(rule)) for rule in group.rules]
 
 
 def returns(groups: Sequence[Group], variable: str, window: int | None) -> Figure:
     """A panel per grid point, with a curve per method."""
-    window = math.ceil(min(group.episodes for group in groups) / 20) if window is None else window
+    window = max(1, math.ceil(min(group.horizon for group in groups) / 20)) if window is None else window
     check_count("window", window)
     places = list(dict.fromkeys(group.place for group in groups))
     methods = list(dict.fromkeys(group.method for group in groups))
@@ -44,13 +45,23 @@ def returns(groups: Sequence[Group], variable: str, window: int | None) -> Figur
     figure = Figure((width, 1 + (3 + 0.16 * legend_rows) * rows), layout="constrained")
     for p, place in enumerate(places):
         axes = figure.add_subplot(rows, columns, p + 1, sharey=figure.axes[0] if p else None)
-        curves = {labels[group]: group.curves(variable) for group in groups if group.place == place}
-        draw_curves(axes, curves, window=window, styles=styles)
+        shown = {labels[group]: group for group in groups if group.place == place}
+        if groups[0].by == STEPS:
+            steps = {label: stretches(group.horizon, POINTS) for label, group in shown.items()}
+            curves = {
+                label: group.over_steps(variable, steps[label], window) for label, group in shown.items()
+            }
+            draw_curves(axes, curves, window=1, styles=styles, steps=steps)
+        else:
+            curves = {label: group.curves(variable)[:, : group.horizon] for label, group in shown.items()}
+            draw_curves(axes, curves, window=window, styles=styles)
         axes.set_title(literal(re.sub(r", (?=\S+ = )", "\n", place)), fontsize="small")
         if p % columns == 0:
             axes.set_ylabel(variable.replace("_", " ").capitalize())
     name = literal(groups[0].config["name"])
-    figure.suptitle(f"{name}: mean and 95% interval, smoothing window {window:,}", fontsize="medium")
+    figure.suptitle(
+        f"{name}: mean and 95% interval, smoothed over {window:,} {groups[0].by}", fontsize="medium"
+    )
     return figure
 
 
@@ -58,7 +69,8 @@ def _pair(group: Group, labels: Sequence[str]) -> Figure:
     figure = Figure((10, max(3.2, 0.8 + 0.2 * len(group.rules))), layout="constrained")
     figure.suptitle(literal(group.noted(group.title)), fontsize="medium")
     for axes, label in zip(figure.subplots(1, 2), labels, strict=True):
-        axes.set(xlabel="Episode", ylabel=label, xlim=(0, group.episodes))
+        unit = "Environment step" if group.by == STEPS else "Episode"
+        axes.set(xlabel=unit, ylabel=label, xlim=(0, max(1, group.horizon)))
         axes.spines[["top", "right"]].set_visible(False)
     return figure
 
@@ -69,27 +81,30 @@ def _with_legend(figure: Figure, group: Group) -> Figure:
     return figure
 
 
-def _binned(values: np.ndarray, bins: int) -> tuple[np.ndarray, pd.DataFrame]:
-    """The edges of at most `bins` stretches of episodes, and the means of `float[S, E]` in each."""
-    episodes = np.arange(values.shape[1])
-    width = math.ceil(len(episodes) / bins)
-    return np.append(episodes[::width], len(episodes)), pd.DataFrame(values.T).groupby(
-        episodes // width
-    ).mean()
+def _binned(group: Group, values: np.ndarray, bins: int) -> tuple[np.ndarray, pd.DataFrame]:
+    """The edges of at most `bins` stretches of the axis, and each seed's mean of `float[S, E]` in each."""
+    if group.by == STEPS:
+        ends = stretches(group.horizon, bins)
+        return np.append(0, ends), pd.DataFrame(over_steps(group.data, values, ends, None, np.nan).T)
+    episodes, width = np.arange(group.horizon), max(1, math.ceil(group.horizon / bins))
+    means = pd.DataFrame(values.T[: group.horizon]).groupby(episodes // width).mean()
+    return np.append(episodes[::width], group.horizon), means
 
 
 def rules(group: Group) -> Figure:
     """Each rule's share of the episodes, and the share of seeds that have dropped it."""
     figure = _pair(group, ("Share of episodes", "Seeds that have dropped the rule"))
     used, dropped = figure.axes
-    floor: Any = 0.0
+    floor: float | np.ndarray = 0.0
     for k, colour in enumerate(_rule_colours(group)):
-        edges, shares = _binned(group.data["chosen"].values == k, _BINS // 2)
-        top = floor + shares.mean(axis=1).to_numpy()
-        used.stairs(top, edges, baseline=floor, fill=True, color=colour, linewidth=0)
+        edges, shares = _binned(group, group.data["chosen"].values == k, _BINS // 2)
+        top = floor + shares.fillna(0).mean(axis=1).to_numpy()
+        if len(top):
+            used.stairs(top, edges, baseline=floor, fill=True, color=colour, linewidth=0)
         floor = top
         at = group.data["dropped_at"].values[:, k]
-        steps = np.concatenate([[0], np.sort(at[at > 0]), [group.episodes]])
+        times = group.data["step"].values[at > 0, at[at > 0] - 1] if group.by == STEPS else at[at > 0]
+        steps = np.concatenate([[0], np.sort(times[times <= group.horizon]), [group.horizon]])
         counts = np.minimum(np.arange(len(steps)), len(steps) - 2)
         dropped.step(steps, counts / len(at), where="post", color=colour)
     used.set_ylim(0, 1)
@@ -115,7 +130,7 @@ def learners(group: Group) -> Figure:
     for axes, variable in zip(figure.axes, ("loss", "q"), strict=True):
         values = group.data[variable].where(active).values
         for k, colour in enumerate(_rule_colours(group)):
-            edges, means = _binned(values[..., k], _BINS)
+            edges, means = _binned(group, values[..., k], _BINS)
             axes.plot(edges[1:], means.median(axis=1), color=colour, linewidth=1.4)
     if np.nanmin(group.data["loss"].values) > 0:
         figure.axes[0].set_yscale("log")

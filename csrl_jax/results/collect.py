@@ -1,14 +1,16 @@
 """Gathering the runs' records into labelled arrays."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
+from chex import ArrayTree
 
 from csrl_jax.base import contexts
+from csrl_jax.learners.protocol import Learner
 from csrl_jax.loop.methods import Run
 from csrl_jax.loop.problem import Problem
 from csrl_jax.loop.state import Record, Status
@@ -35,17 +37,17 @@ class RunOutput(NamedTuple):
     rows: np.ndarray
     status: Status
     best: int
-    best_state: Any
+    best_state: ArrayTree | None
     evaluation: np.ndarray | None
 
 
-def software() -> dict[str, Any]:
+def software() -> dict[str, object]:
     """The library versions and the backend, which every result records."""
     versions = {library: metadata.version(library) for library in _LIBRARIES}
     return {"versions": versions, "backend": contexts.backend()}
 
 
-def label(value: Any) -> Any:
+def label(value: object) -> numbers.Real | str:
     """A grid value as a coordinate."""
     return (
         value if isinstance(value, numbers.Real) else str(tuple(value) if isinstance(value, list) else value)
@@ -61,17 +63,17 @@ class Collector:
     def __init__(
         self,
         problem: Problem,
-        axes: Mapping[str, Sequence[Any]],
+        axes: Mapping[str, Sequence[object]],
         names: Sequence[str],
         *,
         episodes: int,
-        learners: Sequence[Any],
+        learners: Sequence[Learner],
         evaluated: bool,
         budgeted: bool,
         randomised: bool,
     ):
         self._names, run = list(names), tuple(axes)
-        self._coords: dict[str, Any] = {
+        self._coords: dict[str, Sized] = {
             **{key: [label(value) for value in values] for key, values in axes.items()},
             "episode": np.arange(1, episodes + 1),
             "restriction": self._names,
@@ -79,7 +81,7 @@ class Collector:
         planners = [learner.traits.plans for learner in learners]
         curves = not all(planners)
         by_episode, by_rule = (*run, "episode"), (*run, "restriction")
-        layout: dict[str, tuple[tuple[str, ...], Any] | None] = {
+        layout: dict[str, tuple[tuple[str, ...], object] | None] = {
             "episode_return": (by_episode, np.float32("nan")),
             "shaped_return": (by_episode, np.float32("nan")) if problem.shape_reward else None,
             "policy_value": (by_episode, np.float32("nan")) if problem.policy_value else None,

@@ -47,6 +47,11 @@ class Evidence(NamedTuple):
     def take(self, runs: np.ndarray) -> "Evidence":
         return Evidence(*(field[runs] for field in self))
 
+    def scaled(self, factors: np.ndarray) -> "Evidence":
+        """With the weight of each run's episodes multiplied by its factor."""
+        noise = self.noise * factors[:, None, None] ** 2
+        return self._replace(total=self.total * factors, weight=self.weight * factors, noise=noise)
+
 
 def sides(chosen: np.ndarray, dropped_at: np.ndarray, *, rule: int, baseline: int) -> np.ndarray:
     """`side: int[R, E]` until the rule is dropped, from `chosen: int[R, E]` and `dropped_at: int[R, K]`."""

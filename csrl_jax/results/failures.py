@@ -17,10 +17,11 @@ def span(data: xr.Dataset, *variables: str) -> tuple[float, float]:
 
 
 def counted(data: xr.Dataset, variable: str, lowest: float) -> xr.DataArray:
-    """`variable`, with `lowest` for a missing return. Anything else is NaN where nothing was played."""
+    """`variable`, with `lowest` for a return that was lost or not finite, and else NaN where not played."""
     values = data[variable]
     if variable in RETURNS:
-        return values.where(np.isfinite(values), lowest)
+        due = (data["chosen"].values >= 0) | (data["failure"].values != "")[..., None]
+        return values.copy(data=np.where(due & ~np.isfinite(values.values), lowest, values.values))
     return values.where(data["chosen"] >= 0) if "episode" in values.dims else values
 
 

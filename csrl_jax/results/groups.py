@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from csrl_jax.base.errors import InputError, check_choice
-from csrl_jax.results import failures
+from csrl_jax.results import axes, failures
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +20,9 @@ class Group:
         data: only its own episodes and restrictions, among which `chosen` and `best` count.
         config: the whole sweep's.
         span: the lowest and the highest value that some variables have in the whole sweep.
+        by: the axis along which it is measured, `"episodes"` or `"steps"`.
+        horizon: how far along that axis its seeds can be compared.
+        progress: `float[S]`, the share of its length that each seed played.
     """
 
     method: str
@@ -27,9 +30,12 @@ class Group:
     data: xr.Dataset
     config: Mapping[str, Any]
     span: Callable[..., tuple[float, float]]
+    by: str
+    horizon: int
+    progress: np.ndarray
 
     @property
-    def key(self) -> dict[str, Any]:
+    def key(self) -> dict[str, object]:
         return {"method": self.method, **self.point}
 
     @property
@@ -50,17 +56,13 @@ class Group:
         return self.data["seed"].values.tolist()
 
     @property
-    def episodes(self) -> int:
-        return self.data.sizes["episode"]
-
-    @property
     def failed(self) -> np.ndarray:
         """`bool[S]`."""
         return self.data["failure"].values != ""
 
     @property
     def played(self) -> np.ndarray:
-        """`bool[S, E]`: false from the episode in which a run failed."""
+        """`bool[S, E]`: false once a run has failed or used up its steps."""
         return self.data["chosen"].values >= 0
 
     def noted(self, label: str) -> str:
@@ -75,26 +77,32 @@ class Group:
         check_choice("variable", variable, valid)
         return failures.counted(self.data, variable, self.span(variable)[0]).values.astype(float)
 
+    def over_steps(self, variable: str, ends: np.ndarray, window: int | None = None) -> np.ndarray:
+        """`float[S, len(ends)]`, as `axes.over_steps` gives it."""
+        lost = self.span(variable)[0] if variable in failures.RETURNS and variable in self.data else np.nan
+        return axes.over_steps(self.data, self.curves(variable), ends, window, lost)
+
     def elimination(self, name: str) -> float:
         """A setting of `Elimination`, which the grid may have replaced."""
         default = self.config["methods"][self.method]["elimination"][name]
         return float(self.point.get(f"elimination.{name}", default))
 
 
-def split(data: xr.Dataset, config: Mapping[str, Any]) -> list[Group]:
+def split(data: xr.Dataset, config: Mapping[str, Any], by: str | None) -> list[Group]:
     """Every group, by method and then by grid point."""
-    axes = [str(dim) for dim in data["failure"].dims[:-1]]
+    dims, by = [str(dim) for dim in data["failure"].dims[:-1]], axes.choose(data, config, by)
+    horizons, progress = axes.horizons(data, config, by), axes.progress(data, config)
     groups, span = [], functools.cache(functools.partial(failures.span, data))
     for index in np.ndindex(data["failure"].shape[:-1]):
-        part = data.isel(dict(zip(axes, index, strict=True)))
-        point = {axis: part[axis].item() for axis in axes}
+        part = data.isel(dict(zip(dims, index, strict=True)))
+        point = {dim: part[dim].item() for dim in dims}
         method, member = point.pop("method_name"), part["member"].values
         part = part.isel(episode=slice(config["episodes"][method]), restriction=member)
         rank = np.append(np.cumsum(member) - 1, -1).astype(np.int16)  # -1, for no episode, stays
         part = part.assign(
             {name: part[name].copy(data=rank[part[name].values]) for name in ("chosen", "best")}
         )
-        groups.append(Group(method, point, part, config, span))
+        groups.append(Group(method, point, part, config, span, by, int(horizons[index]), progress[index]))
     return groups
 
 
@@ -103,7 +111,7 @@ def of_method(groups: Sequence[Group], method: str) -> list[Group]:
     return [group for group in groups if group.method == method]
 
 
-def find(groups: Sequence[Group], method: str | None, point: Mapping[str, Any] | None) -> Group:
+def find(groups: Sequence[Group], method: str | None, point: Mapping[str, object] | None) -> Group:
     """The first group that has this method and these grid values."""
     candidates = of_method(groups, groups[0].method if method is None else method)
     for group in candidates:

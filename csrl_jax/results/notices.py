@@ -1,5 +1,6 @@
 """What a finished sweep has to tell its user."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ import xarray as xr
 
 from csrl_jax.loop.evaluation import LONGEST_EPISODE
 from csrl_jax.loop.methods import Run
+from csrl_jax.results import axes
 
 
 def failures(data: xr.Dataset, runs: Sequence[Run]) -> list[str]:
@@ -19,12 +21,31 @@ def failures(data: xr.Dataset, runs: Sequence[Run]) -> list[str]:
     ]
 
 
+def _uncounted(data: xr.Dataset, runs: Sequence[Run]) -> Iterator[str]:
+    """The runs whose steps ran out long after their last counted episode."""
+    counts, ends, causes = *(axes.reach(data, by) for by in axes.AXES), data["failure"].values
+    found = defaultdict(list)
+    for run in runs:
+        count, end = counts[run.place], ends[run.place]
+        if run.steps and not causes[run.place] and count < run.episodes and 2 * end < run.steps:
+            late = "in the second half of their steps, so their final returns are old ones"
+            found[late if count else "at all, so statistics of their returns are NaN"].append(run)
+    for when, some in found.items():
+        yield (
+            f"{len(some)} of {len(runs)} runs counted no episode {when} ({some[0]} is one). An episode "
+            "counts once it and all that started before it have ended. Give more `steps`, or lower "
+            "`parallel` or the environment's time limit."
+        )
+
+
 def notices(data: xr.Dataset, runs: Sequence[Run], return_range: tuple[float, float] | None) -> Iterator[str]:
     if failed := failures(data, runs):
         more = f"; and {len(failed) - 3} more" if len(failed) > 3 else ""
         shown = "; ".join(failed[:3]) + more
         counted = "Statistics give them the lowest return from then on."
         yield f"{len(failed)} of {len(runs)} runs failed: {shown}. {counted}"
+
+    yield from _uncounted(data, runs)
 
     totals: Mapping[str, int] = data["fallbacks"].to_series().groupby("restriction").sum().to_dict()
     for name, steps in totals.items():

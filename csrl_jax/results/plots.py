@@ -15,7 +15,7 @@ from matplotlib.transforms import ScaledTranslation
 from csrl_jax.base.errors import check_choice
 from csrl_jax.results import output, statistics
 
-_POINTS = 600
+POINTS = 600
 
 
 def literal(text: object) -> str:
@@ -57,21 +57,24 @@ def draw_curves(
     *,
     window: int,
     styles: Mapping[str, Mapping[str, object]] | None = None,
+    steps: Mapping[str, np.ndarray] | None = None,
 ) -> None:
     """For each label, the smoothed mean of `float[S, E]` with its 95% interval.
 
+    The columns are episodes, unless each label's `steps: int[E]` are given.
     The legend goes below the axes, so the figure needs a constrained layout.
     """
     for label, samples in curves.items():
-        samples = statistics.complete(samples)
+        places = np.arange(1, samples.shape[1] + 1) if steps is None else steps[label]
+        places, samples = places[~np.isnan(samples).any(0)], statistics.complete(samples)
         if not samples.size:
             continue
-        shown = np.unique(np.linspace(0, samples.shape[1] - 1, _POINTS).astype(int))
+        shown = np.unique(np.linspace(0, samples.shape[1] - 1, POINTS).astype(int))
         mean, low, high = statistics.mean_interval(statistics.smooth(samples, window)[:, shown])
         style: dict = {"linewidth": 1.4, **(styles or {}).get(label, {})}
-        (line,) = axes.plot(shown + 1, mean, label=literal(label), **style)
-        axes.fill_between(shown + 1, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-    axes.set_xlabel("Episode")
+        (line,) = axes.plot(places[shown], mean, label=literal(label), **style)
+        axes.fill_between(places[shown], low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    axes.set_xlabel("Episode" if steps is None else "Environment step")
     axes.spines[["top", "right"]].set_visible(False)
     _legend_below(axes)
 

@@ -3,8 +3,7 @@
 import base64
 import io
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import jinja2
 import pandas as pd
@@ -24,11 +23,11 @@ def _image(figure: Figure) -> str:
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
 
 
-def _rows(frame: pd.DataFrame) -> list[dict[str, Any]]:
+def _rows(frame: pd.DataFrame) -> list[dict[Hashable, object]]:
     return frame.reset_index().to_dict("records")
 
 
-def _section(group: Group) -> dict[str, Any]:
+def _section(group: Group) -> dict[str, object]:
     several = len(group.rules) > 1
     return {
         "title": group.noted(group.title),
@@ -53,11 +52,12 @@ def render(groups: Sequence[Group], statistic: str) -> str:
         config=config,
         axes=list(groups[0].point),
         statistic=statistic,
+        by=groups[0].by,
         summary=_rows(comparison.summary(groups, statistic, None, _RETURN)),
         improvements=[
             row
             for other in others
-            for measure in ("final", "cumulative")
+            for measure in ("final", comparison.WHOLE_RUN[groups[0].by])
             for row in _rows(comparison.improvement(groups, first, other, measure, None, _RETURN))
         ],
         curves=[

@@ -17,7 +17,7 @@ import xarray as xr
 
 from csrl_jax.base import files
 from csrl_jax.base.errors import InputError
-from csrl_jax.results import failures, output, tables
+from csrl_jax.results import axes, failures, output, tables
 from csrl_jax.results.groups import Group, find, split
 
 if TYPE_CHECKING:
@@ -25,10 +25,15 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 2
 FILE_NAME = "results.nc"
+_STRETCHES = 100
 
 
 class Result:
-    """What a sweep measured. `data` is an xarray dataset; `docs/reference/formats.md` lists its variables."""
+    """What a sweep measured. `data` is an xarray dataset; `docs/reference/formats.md` lists its variables.
+
+    `by` is `"episodes"` or `"steps"`: the axis of a curve, and the unit of `last` and `window`. It is
+    steps by default if the sweep's limit on them ended any run.
+    """
 
     def __init__(self, data: xr.Dataset):
         self.data = data
@@ -42,70 +47,92 @@ class Result:
     def methods(self) -> list[str]:
         return [str(method) for method in self.data["method_name"].values]
 
-    def curves(self, variable: str = "episode_return", *, lowest: float = math.inf) -> xr.DataArray:
-        """A variable as statistics should use it. It is NaN past the episodes that a method was given.
+    def curves(
+        self, variable: str = "episode_return", *, lowest: float = math.inf, by: str | None = None
+    ) -> xr.DataArray:
+        """A variable as statistics should use it. It is NaN past where all of a method's seeds got.
 
         From the episode in which it failed, a run has the lowest return of the whole sweep, or `lowest`
-        if that is less. Variables that are not returns are NaN there.
+        if that is less. Variables that are not returns are NaN there. By steps, the axis `episode` gives way
+        to `step`: the ends of 100 stretches, each with the mean of the episodes that were counted in it.
         """
+        data, config = self.data, self.config
         lowest = (
-            float(np.minimum(failures.span(self.data, variable)[0], lowest))
+            float(np.minimum(failures.span(data, variable)[0], lowest))
             if variable in failures.RETURNS
             else math.nan
         )
-        values = failures.counted(self.data, variable, lowest)
-        given = xr.DataArray(list(map(self.config["episodes"].get, self.methods)), dims="method_name")
-        return values.where(self.data["episode"] <= given) if "episode" in values.dims else values
+        values, by = failures.counted(data, variable, lowest), axes.choose(data, config, by)
+        if "episode" not in values.dims:
+            return values
+        horizons = xr.DataArray(axes.horizons(data, config, by), dims=data["failure"].dims[:-1])
+        if by == axes.EPISODES:
+            return values.where(data["episode"] <= horizons)
+        ends = axes.stretches(int(horizons.max()), _STRETCHES)
+        dims = ["step" if dim == "episode" else dim for dim in values.dims]
+        coords = {dim: ends if dim == "step" else data[dim] for dim in dims}
+        means = xr.DataArray(axes.over_steps(data, values.values, ends, None, lowest), coords, name=variable)
+        return means.where(means["step"] <= horizons)
 
     def active(self) -> xr.DataArray:
         """Whether each restriction could be chosen in each episode.
 
-        Under a budget, one that is dropped keeps its share until that deployment ends.
+        Under a budget, one that is dropped keeps its share until that deployment ends. With `parallel`, the
+        episodes that had started by then keep their rule.
         """
         dropped_at, episode = self.data["dropped_at"], self.data["episode"]
-        active = (dropped_at == 0) | (episode <= dropped_at)
-        if (number := self.data.get("deployment")) is not None:
+        rule = dropped_at["restriction"].copy(data=np.arange(dropped_at.sizes["restriction"]))
+        latest = (episode * (self.data["chosen"] == rule)).reduce(np.max, "episode", initial=0)
+        active = (dropped_at == 0) | (episode <= dropped_at) | (episode <= latest)
+        if (number := self.data.get("deployment")) is not None and number.size:
             dropped_in = number.isel(episode=(dropped_at - 1).clip(0)).drop_vars("episode")
             active = active | ((number > 0) & (number == dropped_in))
         active = active & self.data["member"]
         return active.transpose(..., "episode", "restriction")
 
-    def _groups(self) -> list[Group]:
-        return split(self.data, self.config)
+    def _groups(self, by: str | None = None) -> list[Group]:
+        return split(self.data, self.config, by)
 
     def summary(
-        self, statistic: str = "mean", *, last: int | None = None, variable: str = "episode_return"
+        self,
+        statistic: str = "mean",
+        *,
+        last: int | None = None,
+        variable: str = "episode_return",
+        by: str | None = None,
     ) -> pd.DataFrame:
         """Final, cumulative and greedy return per method and grid point, with 95% intervals over seeds.
 
+        By steps, `average` takes the place of `cumulative`: the mean height of the learning curve.
         A run that failed counts, with the sweep's lowest return for the episodes that it did not play.
 
         Args:
             statistic: `"mean"`, or `"iqm"` for the interquartile mean, over seeds.
-            last: the final return is the mean of this many episodes; by default a tenth of them.
+            last: the final return is the mean over this many episodes or steps; by default a tenth of them.
             variable: what to summarise, such as `"policy_value"`.
         """
         from csrl_jax.results import comparison
 
-        return comparison.summary(self._groups(), statistic, last, variable)
+        return comparison.summary(self._groups(by), statistic, last, variable)
 
     def probability_of_improvement(
         self,
         a: str,
         b: str,
-        measure: str = "cumulative",
+        measure: str | None = None,
         *,
         last: int | None = None,
         variable: str = "episode_return",
+        by: str | None = None,
     ) -> pd.DataFrame:
         """The chance that a run of method `a` beats one of `b`, per grid point, with a 95% interval.
 
-        `measure` is `"cumulative"`, `"final"` or `"evaluation"`. The first two use only the episodes
-        that both methods ran. A run that failed loses to every run that did not.
+        `measure` is one of `summary`'s: by default `"cumulative"`, or by steps `"average"`. Only the episodes
+        or steps that both methods ran are used. A run that failed loses to every run that did not.
         """
         from csrl_jax.results import comparison
 
-        return comparison.improvement(self._groups(), a, b, measure, last, variable)
+        return comparison.improvement(self._groups(by), a, b, measure, last, variable)
 
     def verdicts(self, *, variable: str = "episode_return") -> pd.DataFrame:
         """Whether each rule was helpful or harmful, how much it was used, and when it was dropped.
@@ -140,44 +167,47 @@ class Result:
         *,
         variable: str = "episode_return",
         window: int | None = None,
+        by: str | None = None,
     ) -> "Figure":
         """Every method's learning curve, with a panel per grid point. It is saved if `path` is given.
 
-        `window` is the smoothing, in episodes; by default a twentieth of the run.
+        `window` is the smoothing, in episodes or steps; by default a twentieth of the run.
         """
         from csrl_jax.results import charts
 
-        return _saved(charts.returns(self._groups(), variable, window), path)
+        return _saved(charts.returns(self._groups(by), variable, window), path)
 
     def plot_rules(
         self,
         path: str | os.PathLike[str] | None = None,
         *,
         method: str | None = None,
-        point: Mapping[str, Any] | None = None,
+        point: Mapping[str, object] | None = None,
+        by: str | None = None,
     ) -> "Figure":
         """Which rule was used when, and which were dropped; by default for the first method and point."""
         from csrl_jax.results import charts
 
-        return _saved(charts.rules(find(self._groups(), method, point)), path)
+        return _saved(charts.rules(find(self._groups(by), method, point)), path)
 
     def plot_learners(
         self,
         path: str | os.PathLike[str] | None = None,
         *,
         method: str | None = None,
-        point: Mapping[str, Any] | None = None,
+        point: Mapping[str, object] | None = None,
+        by: str | None = None,
     ) -> "Figure":
         """Each learner's loss and mean Q value; by default for the first method and point."""
         from csrl_jax.results import charts
 
-        return _saved(charts.learners(find(self._groups(), method, point)), path)
+        return _saved(charts.learners(find(self._groups(by), method, point)), path)
 
-    def report(self, path: str | os.PathLike[str], *, statistic: str = "mean") -> None:
+    def report(self, path: str | os.PathLike[str], *, statistic: str = "mean", by: str | None = None) -> None:
         """Write one self-contained HTML file: curves, verdicts, drops, warnings and configuration."""
         from csrl_jax.results import report
 
-        output.write(path, report.render(self._groups(), statistic).encode())
+        output.write(path, report.render(self._groups(by), statistic).encode())
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Write `results.nc` in `directory`."""

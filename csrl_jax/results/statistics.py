@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from scipy import optimize, special
+from scipy import optimize, special, stats
 
 # The share of the seeds that each statistic leaves out at either end.
 STATISTICS = {"mean": 0.0, "iqm": 0.25}
@@ -65,30 +65,25 @@ def probability_of_improvement(a: np.ndarray, b: np.ndarray) -> tuple[float, flo
     return share, low, high
 
 
-def _welch(a: float, b: float, sizes: tuple[int, int]) -> float:
-    """The 97.5% quantile for a sum of two means whose squared standard errors are `a` and `b`."""
-    spread = a**2 / (sizes[0] - 1) + b**2 / (sizes[1] - 1)
-    return special.stdtrit((a + b) ** 2 / spread if spread else 1, 0.975)
-
-
-def difference_interval(a: np.ndarray, b: np.ndarray) -> tuple[float, float, float]:
-    """The mean of `a` less that of `b`, and the ends of Welch's 95% interval."""
-    lead = a.mean() - b.mean()
+def _welch(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Half the width of Welch's 95% interval for a difference of means. One seed gives NaN."""
     if min(len(a), len(b)) < 2:
-        return lead, np.nan, np.nan
-    errors = [x.var(ddof=1) / len(x) for x in (a, b)]
-    half = _welch(errors[0], errors[1], (len(a), len(b))) * np.sqrt(sum(errors))
+        return np.full(a.shape[1:], np.nan)
+    centred = a - a.mean(0), b - b.mean(0)  # or SciPy would warn of seeds that all score the same
+    return stats.ttest_ind(*centred, equal_var=False).confidence_interval().high
+
+
+def difference_interval(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mean of `a` less that of `b`, and the ends of Welch's 95% interval."""
+    lead, half = a.mean(0) - b.mean(0), _welch(a, b)
     return lead, lead - half, lead + half
 
 
-def ratio_interval(a: np.ndarray, b: np.ndarray) -> tuple[float, float, float]:
+def ratio_interval(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The mean of `a` over that of `b`, and the ends of Fieller's 95% interval; NaN if it is unbounded."""
-    x, y = a.mean(), b.mean()
-    if min(len(a), len(b)) < 2:
-        return x / y, np.nan, np.nan
-    above, below = (each.var(ddof=1) / len(each) for each in (a, b))
-    square = _welch(above, (x / y) ** 2 * below, (len(a), len(b))) ** 2
-    if (lead := y**2 - square * below) <= 0:
-        return x / y, np.nan, np.nan
-    reach = np.sqrt(max((x * y) ** 2 - lead * (x**2 - square * above), 0))
+    x, y = a.mean(0), b.mean(0)
+    above, below = (each.var(0) / max(1, len(each) - 1) for each in (a, b))
+    square = _welch(a, x / y * b) ** 2 / np.maximum(above + (x / y) ** 2 * below, 1e-30)  # of the quantile
+    lead = np.where(y**2 > square * below, y**2 - square * below, np.nan)
+    reach = np.sqrt(np.maximum((x * y) ** 2 - lead * (x**2 - square * above), 0))
     return x / y, (x * y - reach) / lead, (x * y + reach) / lead

@@ -1,8 +1,7 @@
 """Data frames and CSV."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -27,7 +26,7 @@ class Table(pd.DataFrame):
         return self.to_string(float_format=number, na_rep="-") if len(self) else "(no rows)"
 
 
-def table(rows: Iterable[Mapping[str, Any]], index: Sequence[str], columns: Sequence[str]) -> Table:
+def table(rows: Iterable[Mapping[str, object]], index: Sequence[str], columns: Sequence[str]) -> Table:
     return Table(pd.DataFrame(list(rows), columns=[*index, *columns]).set_index(list(index)))
 
 
@@ -36,7 +35,9 @@ def episodes(data: xr.Dataset) -> pd.DataFrame:
     chosen, dims = data["chosen"].values, data["chosen"].dims
     played = np.nonzero(chosen >= 0)
     run, acted = played[:-1], chosen[played]
-    columns: dict[Any, Any] = {dim: data[dim].values[at] for dim, at in zip(dims, played, strict=True)}
+    columns: dict[Hashable, np.ndarray] = {
+        dim: data[dim].values[at] for dim, at in zip(dims, played, strict=True)
+    }
     columns["rule"] = data["restriction"].values[acted]
     for name, array in data.drop_vars("chosen").items():
         if array.dims == dims:
@@ -48,7 +49,7 @@ def episodes(data: xr.Dataset) -> pd.DataFrame:
     return pd.DataFrame(columns).rename(columns={"method_name": "method"})
 
 
-def _as_text(cell: Any) -> Any:
+def _as_text(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS) else cell
 
 

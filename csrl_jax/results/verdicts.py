@@ -30,9 +30,17 @@ def _is_randomised(group: Group) -> bool:
     return group.config["methods"][group.method].get("selector", {}).get("type") == "Randomised"
 
 
+def _seed_weights(group: Group) -> np.ndarray:
+    """`float[S]`: each of a seed's episodes counts for less, the more of them its steps hold. About 1."""
+    played = group.played.sum(1)
+    lengths = np.divide(played, group.progress, out=np.zeros(len(played)), where=played > 0)
+    usual = lengths.sum() / max(1, np.count_nonzero(played))
+    return np.divide(usual, lengths, out=np.ones(len(played)), where=played > 0)
+
+
 def _despite_failures(found: dict[str, Any], group: Group, k: int, variable: str) -> dict[str, Any]:
     """Rule k's verdict, if it holds whatever the episodes that failed runs lost would have shown."""
-    lost = (~group.played & (group.data["dropped_at"].values[:, k, None] == 0)).mean()
+    lost = ((1 - group.progress) * (group.data["dropped_at"].values[:, k] == 0)).mean()
     if not lost:
         return found
     low, high = failures.widened(found["low"], found["high"], lost=lost, width=np.ptp(group.span(variable)))
@@ -50,7 +58,9 @@ def _judge(group: Group, variable: str) -> list[dict[str, Any]]:
     baseline = group.rules.index(UNRESTRICTED)
     found: list[dict[str, Any]] = [{"verdict": "unclear"}] * len(group.rules)
     found[baseline] = {"verdict": "baseline"}
-    returns = group.curves(variable)
+    if not group.played.any():
+        return found
+    returns, scales = group.curves(variable), _seed_weights(group)
     chosen, dropped_at = group.data["chosen"].values, group.data["dropped_at"].values
     others = [k for k in range(len(group.rules)) if k != baseline]
     sides = np.stack([evidence.sides(chosen, dropped_at, rule=k, baseline=baseline) for k in others])
@@ -63,7 +73,7 @@ def _judge(group: Group, variable: str) -> list[dict[str, Any]]:
             if _is_randomised(group)
             else None
         )
-        gain = gains.estimate(evidence.gather(side, weights, returns, shares))
+        gain = gains.estimate(evidence.gather(side, weights, returns, shares).scaled(scales))
         found[k] = _despite_failures(
             {name: x.item() for name, x in gain._asdict().items()}, group, k, variable
         )
@@ -76,13 +86,13 @@ def verdicts(groups: Sequence[Group], variable: str) -> Table:
     for group in groups:
         if len(group.rules) < 2:
             continue
-        returns = group.curves(variable)
+        returns, weights = group.curves(variable), group.played * _seed_weights(group)[:, None]
         for k, (rule, judged) in enumerate(zip(group.rules, _judge(group, variable), strict=True)):
             used, dropped_at = group.data["chosen"].values == k, group.data["dropped_at"].values[:, k]
             dropped_at = dropped_at[dropped_at > 0]
             usage = {
-                "share": used.sum() / max(group.played.sum(), 1),
-                "mean_return": returns[used].mean() if used.any() else np.nan,
+                "share": weights[used].sum() / weights.sum() if used.any() else 0.0,
+                "mean_return": np.average(returns[used], weights=weights[used]) if used.any() else np.nan,
                 "dropped": len(dropped_at),
                 "dropped_at": np.median(dropped_at) if len(dropped_at) else np.nan,
                 "seeds": len(group.seeds),
@@ -92,7 +102,7 @@ def verdicts(groups: Sequence[Group], variable: str) -> Table:
     return table(rows, [*groups[0].key, "rule"], _VERDICT)
 
 
-def _explain(group: Group, s: int, k: int) -> dict[str, Any]:
+def _explain(group: Group, s: int, k: int) -> dict[str, object]:
     """The three conditions of `Elimination.drops`, as they stood when seed number s dropped rule k."""
     data, rules = group.data, group.rules
     dropped_at, patience = data["dropped_at"].values[s], int(group.elimination("patience"))

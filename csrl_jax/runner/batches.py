@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from chex import ArrayTree
 
 from csrl_jax.base.errors import InputError
 from csrl_jax.learners.protocol import actor_of
@@ -33,8 +34,8 @@ class Job(NamedTuple):
         checkpoint_seconds: the least time between chunks that are `due`.
     """
 
-    settings: list[Any]
-    states: list[Any]
+    settings: Sequence[ArrayTree]
+    states: list[ArrayTree | None]
     goals: list[np.ndarray]
     evaluate: int
     chunk_seconds: float
@@ -57,24 +58,24 @@ class Chunk(NamedTuple):
     steps: list[int]
     seconds: float
     due: bool
-    states: Any
+    states: ArrayTree | None
     evaluations: list[np.ndarray | None] | None
 
 
 Chunks = Generator[Chunk, None, None]
 
 
-def make_job(runs: Sequence[Run], states: list[Any], evaluate: int, checkpoints: bool) -> Job:
+def make_job(runs: Sequence[Run], states: list[ArrayTree | None], evaluate: int, checkpoints: bool) -> Job:
     settings, goals = [run.settings for run in runs], [run.goal for run in runs]
     period = CHECKPOINT_SECONDS if checkpoints else np.inf
     return Job(settings, states, goals, evaluate, CHUNK_SECONDS, period)
 
 
 def play(program: Any, job: Job) -> Chunks:
-    """Do a job in this process, with a `Program` or a `ImportedProgram`. The job's states are consumed."""
+    """Do a job in this process, with a `Program` or an `ImportedProgram`. The job's states are consumed."""
     layout, count = program.layout, len(job.settings)
 
-    def first(run: int) -> Any:
+    def first(run: int) -> ArrayTree:
         state, job.states[run] = job.states[run], None
         state = program.start(job.settings[run]) if state is None else state
         return state if layout.batch is None else jax.device_get(state)  # one device could not hold all
@@ -118,7 +119,9 @@ def _rescaled(count: int, factor: float) -> int:
     return int(np.clip(count * factor, 1, min(16 * count, 2**30)))
 
 
-def _evaluate(program: Any, job: Job, states: Any, healthy: np.ndarray, idle: Chunk, size: int) -> Chunks:
+def _evaluate(
+    program: Any, job: Job, states: ArrayTree, healthy: np.ndarray, idle: Chunk, size: int
+) -> Chunks:
     """Play each of `size` learners greedily. The chunk `idle` lets the runner stop meanwhile."""
     evaluations: list[np.ndarray | None] = [None] * len(job.settings)
     steps, reported = 256, time.monotonic()
@@ -166,7 +169,13 @@ class Worker:
                 return state, [rows]
         return None, []
 
-    def _save(self, program: Program, runs: Sequence[Run], states: Any, logs: Sequence[Any]) -> None:
+    def _save(
+        self,
+        program: Program,
+        runs: Sequence[Run],
+        states: ArrayTree | None,
+        logs: Sequence[list[np.ndarray]],
+    ) -> None:
         if self.directory and states is not None:
             for run, state, log in zip(runs, program.layout.split(states, len(runs)), logs, strict=True):
                 self.directory.save(run, state, np.concatenate(log))

@@ -1,7 +1,7 @@
 """Ready-made values for the `callback` of `sweep`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
@@ -9,7 +9,11 @@ from csrl_jax.base.errors import InputError, check_count
 from csrl_jax.runner.monitor import Update
 
 
-def log_scalars(writer: Any, *, every: int = 1) -> Callable[[Update], None]:
+class Writer(Protocol):
+    def add_scalar(self, tag: str, value: float, step: int, /) -> object: ...
+
+
+def log_scalars(writer: Writer, *, every: int = 1) -> Callable[[Update], None]:
     """A callback that logs each run to anything with `add_scalar(tag, value, step)`.
 
     Tags are `return/RUN`, `delta/RUN`, and `chosen/RUN/RULE`, `loss/RUN/RULE` and `q/RUN/RULE`, where

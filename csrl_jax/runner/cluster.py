@@ -72,7 +72,7 @@ def _play_batch(versions: str, exported: ExportedProgram, job: Job) -> Chunks:
             yield chunk._replace(states=jax.device_get(chunk.states) if chunk.due else None)
 
 
-def _get(reference: Any) -> Any:
+def _get(reference: ray.ObjectRef) -> Any:
     """A task's result, or the mistake that it found as a plain `InputError`."""
     try:
         return ray.get(reference)
@@ -94,7 +94,7 @@ class Cluster:
         nodes = [node for node in nodes if node.get(unit, 0) >= 1]
         if not nodes:
             raise InputError("The cluster has no node with a CPU or a GPU. Start its workers first.")
-        self._versions, self._exporteds = _versions(), dict[Program, Any]()
+        self._versions, self._exporteds = _versions(), dict[Program, ray.ObjectRef]()
         self._slots = sum(int(node[unit]) for node in nodes)
         self._memory = int(max(node.get("memory", 0) for node in nodes))
         self.backend = self._platform = unit.lower()

@@ -13,6 +13,7 @@ import numpy as np
 from csrl_jax.base import files, trees
 from csrl_jax.base.errors import InputError, SweepWarning
 from csrl_jax.learners.migrations import one_hot, upgrade
+from csrl_jax.learners.protocol import Learner
 from csrl_jax.loop import fingerprint, migrations
 from csrl_jax.loop.methods import Run
 from csrl_jax.loop.problem import Problem
@@ -72,11 +73,11 @@ class RunDirectory:
 
     def claim(
         self,
-        identity: Any,
+        identity: dict[str, object],
         problem: Problem,
         restrictions: Restrictions,
         samples: Samples,
-        learners: Sequence[Any],
+        learners: Sequence[Learner],
     ) -> None:
         """Record what this sweep is, or check that the directory already holds the same one."""
         refuse = fingerprint.refusal(f"{self.path} holds a run", _ADVICE)

@@ -10,9 +10,12 @@ import numpy as np
 
 from csrl_jax.base.contexts import compiler_options
 from csrl_jax.base.errors import InputError
+from csrl_jax.loop.evaluation import Cursor
 from csrl_jax.native import build
 from csrl_jax.runner.layout import Layout
 from csrl_jax.runner.program import Program
+
+Leaves = list[jax.Array]
 
 
 class ExportedProgram(NamedTuple):
@@ -41,7 +44,7 @@ def pack(program: Program, platform: str, evaluate: int) -> ExportedProgram:
     *trees, goal, rounds = program.chunk()[1]
     allowed = [jax.export.DisabledSafetyCheck.custom_call(build.TARGET)]
 
-    def export(function: Callable[..., Any], *specs: Any) -> bytes:
+    def export(function: Callable[..., object], *specs: object) -> bytes:
         try:
             exporter = jax.export.export(jax.jit(function), platforms=[platform], disabled_checks=allowed)
             return bytes(exporter(*specs).serialize())
@@ -51,20 +54,20 @@ def pack(program: Program, platform: str, evaluate: int) -> ExportedProgram:
                 f"back into Python, as `jax.debug.print` and `jax.pure_callback` do. ({error})"
             ) from error
 
-    def init(given: list[Any]) -> list[Any]:
+    def init(given: Leaves) -> Leaves:
         return jax.tree.leaves(program.init(settings.unflatten(given)))
 
-    def chunk(size: int, given: list[Any], leaves: list[Any], *counts: Any) -> tuple[list[Any], jax.Array]:
+    def chunk(size: int, given: Leaves, leaves: Leaves, *counts: jax.Array) -> tuple[Leaves, jax.Array]:
         after, log = program.chunk(size)[0](settings.unflatten(given), state.unflatten(leaves), *counts)
         return jax.tree.leaves(after), log
 
-    def begin(given: list[Any], leaves: list[Any], k: jax.Array) -> Any:
+    def begin(given: Leaves, leaves: Leaves, k: jax.Array) -> Cursor:
         return program.first_cursor(settings.unflatten(given), state.unflatten(leaves), k, evaluate)
 
     def evaluation() -> tuple[bytes, bytes]:
         specs, cursor = jax.tree.flatten(jax.eval_shape(begin, *run, rounds))
 
-        def go_on(given: list[Any], leaves: list[Any], k: jax.Array, at: list[Any], steps: jax.Array) -> Any:
+        def go_on(given: Leaves, leaves: Leaves, k: jax.Array, at: Leaves, steps: jax.Array) -> Leaves:
             trained = settings.unflatten(given), state.unflatten(leaves)
             return jax.tree.leaves(program.next_cursor(*trained, k, jax.tree.unflatten(cursor, at), steps))
 
@@ -86,7 +89,7 @@ def pack(program: Program, platform: str, evaluate: int) -> ExportedProgram:
     )
 
 
-def _load(serialised: bytes, **options: Any) -> Any:
+def _load(serialised: bytes, **options: Any) -> jax.stages.Compiled:
     exported: Any = jax.export.deserialize(bytearray(serialised))
     specs, _ = exported.in_tree.unflatten([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in exported.in_avals])
     return jax.jit(exported.call, **options).lower(*specs).compile()
@@ -114,14 +117,14 @@ class ImportedProgram:
             )
 
     def advance(
-        self, settings: Any, states: Any, goals: Any, rounds: int, size: int | None
-    ) -> tuple[Any, Any]:
+        self, settings: Leaves, states: Leaves, goals: jax.Array, rounds: int, size: int | None
+    ) -> tuple[Leaves, jax.Array]:
         return self._chunk(size or self.stack_sizes[0])(settings, states, goals, np.int32(rounds))
 
-    def progress(self, states: list[Any]) -> tuple[Any, ...]:
+    def progress(self, states: Leaves) -> tuple[jax.Array, ...]:
         return tuple(states[place] for place in self._places)
 
-    def begin_evaluation(self, settings: Any, state: Any, k: Any, episodes: int) -> Any:
+    def begin_evaluation(self, settings: Leaves, state: Leaves, k: np.int32, episodes: int) -> Leaves:
         """The number of episodes is the one that was given to `pack`."""
         return self._begin(settings, state, k)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from csrl_jax.base import xla
 from csrl_jax.loop.accelerator import RUNS
 
+T = TypeVar("T")
 _DEVICES = "devices"
 
 
@@ -37,7 +38,7 @@ class Layout:
             return None
         return NamedSharding(Mesh(np.array(self.devices), (_DEVICES,)), PartitionSpec(_DEVICES))
 
-    def spread(self, chunk: Callable[..., Any]) -> Callable[..., Any]:
+    def spread(self, chunk: Callable[..., T]) -> Callable[..., T]:
         """`chunk(settings, state, goal, rounds)` for a batch. All runs share `rounds`.
 
         Runs consult each other only within a `vmap`, so each device's loop runs on its own.
@@ -57,7 +58,7 @@ class Layout:
             check_vma=False,
         )
 
-    def specs(self, run: Any) -> Any:
+    def specs(self, run: T) -> T:
         """The types of a batch, from those of one run."""
         if self.batch is None:
             return run
@@ -74,13 +75,13 @@ class Layout:
             else traced.lower(lowering_platforms=platforms)
         )
 
-    def join(self, runs: Sequence[Any]) -> Any:
+    def join(self, runs: Sequence[T]) -> T:
         """One tree per run as a batch on its devices. A short batch repeats its last run."""
         if self.batch is None:
             return jax.device_put(runs[0])
         padded, sharding = [*runs, *[runs[-1]] * (self.width - len(runs))], self.sharding
 
-        def stack(*leaves: Any) -> jax.Array:
+        def stack(*leaves: jax.Array) -> jax.Array:
             is_key = jax.dtypes.issubdtype(leaves[0].dtype, jax.dtypes.prng_key)
             return jax.device_put((jnp if is_key else np).stack(leaves), sharding)
 

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from rich import progress
@@ -27,7 +26,7 @@ class Update:
     """
 
     method: str
-    point: dict[str, Any]
+    point: dict[str, object]
     seed: int
     restrictions: tuple[str, ...]
     episode: np.ndarray

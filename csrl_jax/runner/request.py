@@ -27,7 +27,7 @@ class Request:
     problem: Problem
     rules: Restrictions
     methods: dict[str, Method]
-    grid: dict[str, list[Any]]
+    grid: dict[str, list[object]]
     seeds: Sequence[int]
     return_range: tuple[float, float] | None
 
@@ -139,14 +139,14 @@ def _check_task(problem: Problem, run: Run) -> None:
         raise InputError(f"{error} {run.steps:,} steps could be that many. Limit `episodes` too.") from None
 
 
-def _layers(env: Any) -> dict[str, Any]:
+def _layers(env: object) -> dict[str, object]:
     """An environment's class and plain attributes, and those of the one that it wraps."""
     plain = {k: v for k, v in vars(env).items() if isinstance(v, str | int | float) and not k.startswith("_")}
     inner = vars(env).get("_env")
     return {"type": type(env).__name__, **plain, "wraps": None if inner is None else _layers(inner)}
 
 
-def _check_address(cluster: Any) -> None:
+def _check_address(cluster: object) -> None:
     address = isinstance(cluster, str) and _ADDRESS.fullmatch(cluster)
     if cluster not in (None, "auto") and (not address or not 0 < int(address["port"]) < 2**16):
         raise InputError(f'`cluster` must be "auto" or the "host:port" of a Ray head, not {cluster!r}.')

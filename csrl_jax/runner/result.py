@@ -1,7 +1,6 @@
 """The result of a sweep in this process, which still has the learned policies."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import xarray as xr
@@ -23,7 +22,7 @@ class SweepResult(Result):
         self._outputs = sorted(outputs, key=lambda output: output.run.place)
 
     def policy(
-        self, method: str | None = None, *, seed: int | None = None, point: Mapping[str, Any] | None = None
+        self, method: str | None = None, *, seed: int | None = None, point: Mapping[str, object] | None = None
     ) -> Policy:
         """The greedy policy of the active learner with the best recent returns.
 

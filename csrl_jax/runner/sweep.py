@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from gymnax.environments.environment import Environment
 
 from csrl_jax.base import caches, scaling
 from csrl_jax.base.errors import InputError, SweepWarning
@@ -39,20 +40,20 @@ from csrl_jax.selection.randomised import Randomised
 
 
 def sweep(
-    env: Any,
+    env: Environment,
     rules: Restrictions | None = None,
     *,
     episodes: int | None = None,
     steps: int | None = None,
     parallel: int = 1,
     seeds: int | Sequence[int] = 5,
-    env_params: Any = None,
+    env_params: object = None,
     learner: Learner | None = None,
     selector: Selector | Randomised | None = None,
     elimination: Elimination | None = None,
     budget: Budget | None = None,
     methods: Iterable[str] | Mapping[str, Method] | None = None,
-    grid: Mapping[str, Iterable[Any]] | None = None,
+    grid: Mapping[str, Iterable[object]] | None = None,
     return_range: tuple[float, float] | None = None,
     scale_observation: scaling.Scaling = None,
     shape_reward: Callable[[jax.Array], jax.Array] | None = None,
@@ -183,7 +184,7 @@ def sweep(
     return result
 
 
-def check_request(*arguments: Any, **named: Any) -> Request:
+def check_request(*arguments: object, **named: object) -> Request:
     """What `sweep` would run with these arguments. Raises `InputError` for a bad one."""
     given = inspect.signature(sweep).bind(*arguments, **named)
     given.apply_defaults()

@@ -150,6 +150,25 @@ def test_report(home, printed, tmp_path):
     assert "There are no results" in csrl("report", tmp_path).stderr
 
 
+@pytest.mark.slow
+def test_a_run_by_steps_with_episodes_side_by_side(home, tmp_path):
+    text = TOML.replace("episodes = 60\nseeds = 4", "steps = 20\nparallel = 2\nseeds = 1").split("[grid]")[0]
+    (home / "steps.toml").write_text(text)
+    assert "average" in csrl("run", home / "steps.toml", "--out", tmp_path).stdout
+    result = csrl_jax.load(tmp_path)
+    assert result.config["methods"]["csrl"]["parallel"] == 2
+    assert result.data["step"].max() == 20
+    assert "cumulative" in csrl("report", tmp_path, "--by", "episodes").stdout
+    assert csrl("list", tmp_path).stdout.endswith("csrl (20 steps)\n")
+
+
+def test_steps_replace_a_tasks_episodes_and_leave_a_budget_to_name_its_own(check):
+    task = 'task = "recommender"\npreset = "smoke"\nsteps = 900'
+    methods = check("methods.csrl.parallel=4", "methods.ssbas.steps=50", text=task)["methods"].values()
+    assert [(x["episodes"], x["steps"], x["parallel"]) for x in methods] == [(None, 900, 4), (None, 50, 1)]
+    assert "[budget] needs `episodes`" in check("budget.deployments=2", text=task)
+
+
 def test_list_runs(home, printed):
     for name, file in (("stopped", "run.npz"), ("broken", "results.nc")):
         (home / "runs" / name).mkdir()

@@ -7,10 +7,13 @@ import xarray as xr
 from csrl_jax import Result
 
 
-def _synthetic(returns, chosen=None, *, rules=("U", "a"), grid=None, planner=False, failed=None, **config):
+def _synthetic(
+    returns, chosen=None, *, rules=("U", "a"), grid=None, planner=False, failed=None, step=None, **config
+):
     """A result from each method's returns `float[*grid, S, E]`. Methods not in `chosen` have only `U`.
 
-    `failed` maps the place of a run to the episodes that it played.
+    `failed` maps the place of a run to the episodes that it played. `step: int[M, *grid, S, E]` is when
+    episodes were counted, and those past the `steps` of `config` are left out.
     """
     grid, chosen = grid or {}, chosen or {}
     lengths = {method: np.shape(values)[-1] for method, values in returns.items()}
@@ -21,12 +24,16 @@ def _synthetic(returns, chosen=None, *, rules=("U", "a"), grid=None, planner=Fal
     failure = np.full(runs, "", object)
     for place, played in (failed or {}).items():
         values[place][..., played:], picks[place][..., played:], failure[place] = np.nan, -1, "diverged"
+    step = np.arange(1, longest + 1) if step is None else np.asarray(step)
+    late = np.broadcast_to(step > max(config.get("steps", {0: np.inf}).values()), picks.shape)
+    values[late], picks[late] = np.nan, -1
     run = ("method_name", *grid, "seed")
     member = [[method in chosen or rule == "U" for rule in rules] for method in returns]
     variables = {
         "episode_return": ((*run, "episode"), values),
         "delta": ((*run, "episode"), values * 0),
         "chosen": ((*run, "episode"), picks),
+        "step": ((*run, "episode"), step * (picks >= 0)),
         "dropped_at": ((*run, "restriction"), np.zeros((*runs, len(rules)), np.int32)),
         "member": (("method_name", "restriction"), member),
         "best": (run, np.zeros(runs, np.int16)),

@@ -122,7 +122,8 @@ def test_a_lost_node_and_moves_to_and_from_the_cluster_change_no_number(cluster,
 
 
 def test_vmapped_batches_equal_local_ones_of_the_same_size(cluster):
-    job = JOB | {"seeds": 4, "episodes": 30, "evaluate": 0, "batch": 2}
+    job = JOB | {"seeds": 4, "episodes": None, "steps": 150, "parallel": 2, "evaluate": 0, "batch": 2}
     remote = quiet_sweep(**job, cluster=cluster.address).data
     xr.testing.assert_equal(remote, quiet_sweep(**job).data)
-    assert len({tuple(row) for row in remote["episode_return"].squeeze().values.tolist()}) == 4
+    assert len({tuple(row[:20]) for row in remote["episode_return"].squeeze().values.tolist()}) == 4
+    assert (abs(remote["step"].max("episode") - 145) <= 5).all()

@@ -46,9 +46,15 @@ def test_a_run_ends_at_its_first_limit_and_each_method_may_have_its_own(capsys):
 
 
 def test_a_run_that_ends_no_episode_says_so_and_still_has_a_policy_and_whole_evaluations(tmp_path):
-    job = {"learner": LINEAR_DQN, "steps": 7, "evaluate": 2, "out": tmp_path}
-    result = csrl.sweep(LogWrapper(Shop(length=9)), **job, **QUIET)
-    assert result.data.sizes["episode"] == 0 and csrl.load(tmp_path).data["evaluation"].item() == 18
+    rules = csrl.restrictions(first=lambda obs: jnp.arange(2) == 0)
+    job = {"learner": LINEAR_DQN, "methods": ["csrl"], "steps": 7, "evaluate": 2, "out": tmp_path}
+    with pytest.warns(csrl.SweepWarning, match="1 of 1 runs counted no episode at all"):
+        result = csrl.sweep(LogWrapper(Shop(length=9)), rules, **job, **QUIET)
+    np.testing.assert_equal(result.summary()["mean"].values, [np.nan, np.nan, 18])
+    assert result.verdicts()["verdict"].tolist() == ["baseline", "unclear"] and result.to_frame().empty
+    assert not result.active().size and result.curves().isnull().all()
+    result.report(tmp_path / "report.html")
+    assert result.data.sizes["episode"] == 0 and csrl.load(tmp_path).data["evaluation"].min() == 18
     assert result.policy()(jnp.ones(1)) in (0, 1)
 
 
