@@ -125,7 +125,11 @@ class Collector:
             self._grow(played)
         place = np.array([self._names.index(name) for name in run.restrictions.names])
         chosen = place[record.chosen.astype(int)]
-        mine = {name: array[(*run.place, ...)] for name, array in self._arrays.items() if name != "member"}
+        mine = {
+            name: array[run.place[:-1]][run.place[-1], ...]
+            for name, array in self._arrays.items()
+            if name != "member"
+        }
         columns = record._asdict() | {"episode_return": record.raw_return, "chosen": chosen}
         columns["step"] = record.steps()
         for name, array in mine.items():

@@ -55,6 +55,7 @@ def answers(problem: Problem, learners: Sequence[Learner], obs: ArrayTree) -> di
         seen, asked = jax.vmap(problem.perceive)(obs), dict[int, object]()
         actions = np.linspace(0, problem.num_actions - 1, _STATES).round().astype(np.int32)
         code: object
+        run: Callable[[], object]
         for i, learner in enumerate(learners):
             if isinstance(learner, DoubleDQN | Rainbow) and (network := learner.network) is not None:
                 name, code, run = "network", network, partial(_outputs, network, seen)

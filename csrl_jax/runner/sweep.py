@@ -146,7 +146,7 @@ def sweep(
             {"method_name": list(request.methods), **request.grid, "seed": request.seeds},
             rules.names,
             episodes=max(0 if run.steps else run.episodes for run in runs),
-            learners=[method.learner for method in request.methods.values()],
+            learners=learners,
             evaluated=evaluate > 0,
             randomised=any(run.settings.is_randomised for run in runs),
             budgeted=any(method.budget for method in request.methods.values()),
