@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from chex import ArrayTree
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 
-def _word_type(dtype: Any) -> Any:
+def _word_type(dtype: DTypeLike) -> DTypeLike:
     if jnp.issubdtype(dtype, jnp.floating):
         return jnp.float32
     return jnp.int32 if jnp.issubdtype(dtype, jnp.signedinteger) else jnp.uint32
@@ -18,7 +20,7 @@ def _word_type(dtype: Any) -> Any:
 
 @dataclass(frozen=True)
 class RowFormat:
-    """`layout` is a named tuple of the shapes and types in a row."""
+    """`layout` is a pytree of the shapes and types in a row. `read` needs a named tuple."""
 
     layout: Any
 
@@ -32,13 +34,13 @@ class RowFormat:
         leaves, tree = jax.tree.flatten(self.layout)
         return jax.tree.unflatten(tree, np.cumsum([0, *(leaf.size for leaf in leaves[:-1])]).tolist())
 
-    def encode(self, row: Any) -> Array:
+    def encode(self, row: ArrayTree) -> Array:
         words = (
             lax.bitcast_convert_type(x.astype(_word_type(x.dtype)), jnp.uint32) for x in jax.tree.leaves(row)
         )
         return jnp.concatenate([x.ravel() for x in words])
 
-    def decode(self, words: Array) -> Any:
+    def decode(self, words: Array | np.ndarray) -> Any:
         def leaf(start: int, like: jax.ShapeDtypeStruct) -> Array:
             wide = lax.bitcast_convert_type(words[..., start : start + like.size], _word_type(like.dtype))
             return wide.astype(like.dtype).reshape(*words.shape[:-1], *like.shape)

@@ -2,13 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+from chex import ArrayTree
 from jax import Array, lax
 
 from csrl_jax.base.control import like
+
+Store = TypeVar("Store")
 
 
 class Shapes(NamedTuple):
@@ -25,7 +28,7 @@ class Shapes(NamedTuple):
     obs: Any
     num_actions: int
     num_learners: int
-    allowed: Callable[[Any], Array]
+    allowed: Callable[[ArrayTree], Array]
     interleaved: bool = False
 
 
@@ -44,10 +47,10 @@ class Transition(NamedTuple):
     """
 
     step: Array
-    obs: Any
+    obs: ArrayTree
     action: Array
     reward: Array
-    next_obs: Any
+    next_obs: ArrayTree
     terminated: Array
     last: Array
     shared: Array
@@ -55,24 +58,24 @@ class Transition(NamedTuple):
     gap: Array | int = 1
 
 
-class Memory(Protocol):
+class Memory(Protocol[Store]):
     """A run's one store of experience: a replay buffer, or a model's statistics.
 
     Subclass it, and write `init`, `add`, `ready` and `sample`. The `store` is a pytree of arrays.
     """
 
     @abstractmethod
-    def init(self) -> Any:
+    def init(self) -> Store:
         """The empty store."""
 
     @abstractmethod
-    def add(self, store: Any, transition: Transition, keep: Array) -> Any:
+    def add(self, store: Store, transition: Transition, keep: Array) -> Store:
         """Add a transition. If `keep` is false, nothing that can be read may change."""
 
-    def add_all(self, store: Any, transitions: Transition, keep: Array) -> Any:
+    def add_all(self, store: Store, transitions: Transition, keep: Array) -> Store:
         """`add` each of N transitions in order, with `keep: bool[N]`. No two are of the same episode."""
 
-        def add(store: Any, given: tuple[Transition, Array]) -> tuple[Any, None]:
+        def add(store: Store, given: tuple[Transition, Array]) -> tuple[Store, None]:
             return like(self.add(store, *given), store), None
 
         given = transitions._replace(gap=jnp.broadcast_to(transitions.gap, keep.shape)), keep
@@ -81,17 +84,17 @@ class Memory(Protocol):
         return lax.scan(add, store, given)[0]
 
     @abstractmethod
-    def ready(self, store: Any) -> Array:
+    def ready(self, store: Store) -> Array:
         """`bool[K]`: the learners that have enough to learn from."""
 
     @abstractmethod
-    def sample(self, key: Array, store: Any, k: Array) -> Any:
+    def sample(self, key: Array, store: Store, k: Array) -> object:
         """What learner k's `update` takes: batches of transitions, or a model."""
 
-    def take_feedback(self, store: Any, feedback: Any, due: Array) -> Any:
+    def take_feedback(self, store: Store, feedback: Any, due: Array) -> Store:
         """Take in the stacked `Report.feedback` of the updates that were `due: bool[K]`."""
         return store
 
-    def information(self, store: Any, steps: Array) -> Array:
+    def information(self, store: Store, steps: Array) -> Array:
         """What a `Budget` on the `"information"` schedule follows. It grows like a log-determinant."""
         return jnp.log1p(steps.astype(jnp.uint32).astype(jnp.float32))

@@ -22,9 +22,10 @@ from csrl_jax.base.masks import pack, unpack
 from csrl_jax.base.rows import RowFormat
 from csrl_jax.learners.auto.scales import Moments, Standardiser
 from csrl_jax.learners.deep import common
-from csrl_jax.learners.memory import Memory, Shapes, Transition
+from csrl_jax.learners.memory import Memory, Shapes, Store, Transition
 
-Store, Field = TypeVar("Store"), TypeVar("Field")
+Field = TypeVar("Field")
+_LAST, _FIRST = 1, 2
 LOG_SHARE = 0.25
 """The least share of every shared batch that comes from a log, if there is one."""
 
@@ -64,7 +65,7 @@ class Row(NamedTuple, Generic[Field]):
     action: Field
     reward: Field
     terminated: Field
-    last: Field
+    bounds: Field  # `_LAST` and `_FIRST`, of its episode
     sharing: Field  # who allows the action, in the form that the way of drawing needs
     next_allowed: Field
 
@@ -81,7 +82,7 @@ def write(array: Array, slots: Array, values: Array) -> Array:
     return put(array, slots[0], values[0]) if len(slots) == 1 else array.at[slots].set(values, mode="drop")
 
 
-class Appending(Memory, Generic[Store]):
+class Appending(Memory[Store]):
     """A memory that adds any number of transitions at once, by `_append`."""
 
     @abstractmethod
@@ -115,7 +116,7 @@ class RingMemory(Appending[Store]):
     @cached_property
     def format(self) -> RowFormat:
         shapes, spec = self.shapes, jax.ShapeDtypeStruct
-        scalars = (spec((), kind) for kind in (jnp.int32, jnp.float32, bool, bool))
+        scalars = (spec((), kind) for kind in (jnp.int32, jnp.float32, bool, jnp.int32))
         masks = spec((shapes.num_learners, math.ceil(shapes.num_actions / 32)), jnp.uint32)
         return RowFormat(Row._make([shapes.obs, shapes.obs, *scalars, self._sharing, masks]))
 
@@ -148,7 +149,8 @@ class RingMemory(Appending[Store]):
     def _extended(self, ring: Ring, t: Transition, sharing: Array, keep: Array) -> Ring:
         # Where the hard mask leaves no action, a target has no legal value to bootstrap from.
         ends = t.terminated | ~t.next_allowed[:, 0].any(-1)
-        row = Row(t.obs, t.next_obs, t.action, t.reward, ends, t.last, sharing, pack(t.next_allowed))
+        bounds = jnp.where(t.last, _LAST, 0) | jnp.where(t.step == 0, _FIRST, 0)
+        row = Row(t.obs, t.next_obs, t.action, t.reward, ends, bounds, sharing, pack(t.next_allowed))
         slots, ahead, links = self.slots_for(ring, keep), _earlier(keep), ring.links
         added = ahead[-1] + keep[-1]
         if links is not None:
@@ -181,9 +183,10 @@ class RingMemory(Appending[Store]):
             for _ in range(self.steps - 1):
                 chain.append(self._slot(chain[-1], ring.links.at[chain[-1]].get(mode="promise_in_bounds")))
             path = jnp.stack(chain)
-        here, after = path[:-1], path[1:]
-        free = (after != here) & (after != self._slot(ring.total)) & ~self._read(ring, here, "last")
-        free, earned = free & admits(here, after), self._read(ring, after, "reward")
+        here, after, bounds = path[:-1], path[1:], self._read(ring, path, "bounds")
+        same = (bounds[:-1] & _LAST) | (bounds[1:] & _FIRST) == 0  # an abandoned episode has no last step
+        free = same & (after != here) & (after != self._slot(ring.total)) & admits(here, after)
+        earned = self._read(ring, after, "reward")
         action, reward = self.format.read(ring.rows, first, ["action", "reward"])
         goes_on, discount, taken = jnp.bool(True), jnp.full(first.shape, self.gamma, jnp.float32), [first]
         for i in range(self.steps - 1):

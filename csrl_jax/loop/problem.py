@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from chex import ArrayTree
 from gymnax.environments import spaces
 from gymnax.environments.environment import Environment
 from jax import Array
@@ -15,10 +16,11 @@ from csrl_jax.base.errors import InputError
 from csrl_jax.base.spaces import fitting_encoder
 from csrl_jax.base.user_code import as_returned_arrays, as_returned_number, definition, explained, guarded
 from csrl_jax.learners.memory import Shapes
-from csrl_jax.learners.protocol import is_shared
+from csrl_jax.learners.protocol import Learner, is_shared
 from csrl_jax.rules.rule import View
 from csrl_jax.rules.sets import Restrictions
 
+T = TypeVar("T")
 WRAPPER_ADVICE = (
     'The environment\'s `step` must give the observation before any reset as info["final_observation"]. '
     "A wrapper that changes observations must change that one too, or use `scale_observation` instead."
@@ -47,7 +49,7 @@ class Outcome(NamedTuple):
     reward: Array
     terminated: Array
     last: Array
-    restart: Any = None
+    restart: ArrayTree | None = None
 
 
 def _default_key(key: Array) -> Array:
@@ -55,11 +57,11 @@ def _default_key(key: Array) -> Array:
     return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
 
 
-def _cast(tree: Any, like: Any) -> Any:
+def _cast(tree: T, like: ArrayTree) -> T:
     return jax.tree.map(lambda x, spec: jnp.asarray(x).astype(spec.dtype), tree, like)
 
 
-def _call(env: Any, method: str, *arguments: Any) -> tuple[Any, ...]:
+def _call(env: Environment, method: str, *arguments: object) -> tuple[Any, ...]:
     """The values that one of the environment's methods returns, if they are as many as gymnax's."""
     values, wanted = getattr(env, method)(*arguments), _RETURNS[method]
     if not isinstance(values, tuple | list) or len(values) != len(wanted):
@@ -81,11 +83,11 @@ class Problem:
         policy_value: the exact value of a greedy policy `obs -> action`, where it can be computed.
     """
 
-    env: Any
+    env: Environment
     params: Any
-    scale_observation: Callable[[Any], Any] | None = None
+    scale_observation: Callable[[ArrayTree], ArrayTree] | None = None
     shape_reward: Callable[[Array], Array] | None = None
-    policy_value: Callable[[Callable[[Any], Array]], Array] | None = None
+    policy_value: Callable[[Callable[..., Array]], Array] | None = None
 
     def __post_init__(self) -> None:
         for name, read in _READERS.items():
@@ -165,7 +167,7 @@ class Problem:
         with explained(_LABEL):
             return _call(self.env, "reset", key, self.params)
 
-    def _step(self, key: Array, state: Any, action: Array) -> Outcome:
+    def _step(self, key: Array, state: ArrayTree, action: Array) -> Outcome:
         env, method = self.env, "step" if self.wrapped else "step_env"  # `step` also computes a reset
         with explained(_LABEL):
             obs, state, reward, terminated, *rest, info = _call(env, method, key, state, action, self.params)
@@ -189,33 +191,33 @@ class Problem:
         spec = self.spec
         return View(*_cast(self._reset(self._key(key)), spec))
 
-    def step(self, key: Array, state: Any, action: Array) -> Outcome:
+    def step(self, key: Array, state: ArrayTree, action: Array) -> Outcome:
         outcome = self._step(self._key(key), state, action)
         obs, state = _cast(outcome.view[:2], self.spec)
         restart = _cast(outcome.restart, self.spec[0]) if self.carries_over else None
         return outcome._replace(view=View(obs, state, outcome.view.info), restart=restart)
 
-    def true_view(self, key: Array, state: Any, action: Array, outcome: Outcome) -> View:
+    def true_view(self, key: Array, state: ArrayTree, action: Array, outcome: Outcome) -> View:
         """The view of what `step` gave. If a wrapper's reset hid the state, a longer time limit shows it."""
         if not (self.wrapped and is_dataclass(self.params)):
             return outcome.view
         params: Any = self.params
         longer = replace(self, params=replace(params, max_steps_in_episode=params.max_steps_in_episode + 1))
 
-        def again() -> Any:
+        def again() -> ArrayTree:
             return _cast(longer._step(self._key(key), state, action).view.state, self.spec[1])
 
         hidden = outcome.last & ~outcome.terminated
         return outcome.view._replace(state=jax.lax.cond(hidden, again, lambda: outcome.view.state))
 
-    def seen_by(self, learner: Any) -> "Problem":
+    def seen_by(self, learner: Learner) -> "Problem":
         """The default networks see a numbered state one-hot, since its number says nothing of it."""
         if self.scale_observation is not None or not learner.traits.one_hot:
             return self
         encoder = fitting_encoder(self.observation_space, self.spec[0], is_shared(learner))
         return self if encoder is None else replace(self, scale_observation=encoder)
 
-    def perceive(self, obs: Any) -> Any:
+    def perceive(self, obs: ArrayTree) -> ArrayTree:
         return obs if self.scale_observation is None else self.scale_observation(obs)
 
     def shaped(self, reward: Array) -> Array:

@@ -12,6 +12,7 @@ from csrl_jax.learners.auto.learner import Actor
 from csrl_jax.learners.auto.scales import Standardiser
 from csrl_jax.learners.lsvi.finite import Table
 from csrl_jax.learners.lsvi.stored import Linear
+from csrl_jax.learners.protocol import Learner
 from csrl_jax.learners.ucrl.linear import LinearUCRL
 from csrl_jax.learners.ucrl.tabular import UCRL
 
@@ -19,7 +20,7 @@ FEWEST_ROWS = 5
 """At each step, a linear policy leaves out a feature that fewer episodes than this have had."""
 
 
-def _ranks(q: Any) -> Array:
+def _ranks(q: Array) -> Array:
     """The order of the actions. The value of one that was tried once would show that one reward."""
     return jnp.asarray(rankdata(np.asarray(q), "min", axis=-1), np.float32)
 
@@ -37,11 +38,11 @@ def _coarse(actor: Actor) -> Actor:
         kernel=(kernel * (inverse * unit)[:, None]).astype(np.float32),
         bias=jnp.asarray(np.asarray(first.bias) + ((centre - mean) * inverse) @ kernel, np.float32),
     )
-    inputs: Any = np.asarray([centre, varies / unit], np.float32)
-    return actor._replace(inputs=Standardiser(*inputs), weights=actor.weights._replace(torso=(first, *later)))
+    inputs = Standardiser(*(jnp.asarray(x, np.float32) for x in (centre, varies / unit)))
+    return actor._replace(inputs=inputs, weights=actor.weights._replace(torso=(first, *later)))
 
 
-def discreet(learner: Any, state: Any) -> Any:
+def discreet(learner: Learner, state: Any) -> Any:
     """A state that chooses as `state` does, and says less about the data behind it."""
     if isinstance(state, Actor):
         return jax.tree.map(jnp.asarray, _coarse(state))

@@ -57,11 +57,13 @@ class Moments(NamedTuple):
 
         if len(x) == 1:
             return add(self, (x[0], keep[0]))[0]
+
+        def in_turn(given: tuple[Moments, Array, Array]) -> Moments:
+            return lax.scan(add, given[0], given[1:])[0]
+
         # On a CPU, one kernel that walks down the rows is many times as fast as cumulative sums.
-        in_turn = xla.as_one_kernel(lambda given: lax.scan(add, given[0], given[1:])[0])
-        return xla.by_platform(
-            (self, x, keep), cpu=in_turn, accelerator=lambda given: Moments._merged(*given)
-        )
+        cpu = xla.as_one_kernel(in_turn)
+        return xla.by_platform((self, x, keep), cpu=cpu, accelerator=lambda given: Moments._merged(*given))
 
     def _merged(self, x: Array, keep: Array) -> "Moments":
         there = keep[:, None] & (x != ABSENT)

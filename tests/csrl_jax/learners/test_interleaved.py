@@ -100,7 +100,7 @@ def test_returns_follow_their_own_episodes(kind, lanes, capacity):
 
 @pytest.mark.parametrize(("kind", "k"), [(Replay, 1), (SharedReplay, np.ones(K, bool))])
 def test_one_episode_at_a_time_gives_the_plain_batches_with_links_made_or_migrated(kind, k):
-    given, *_ = play(1, 40, abandons=0)
+    given, *_ = play(1, 40, abandons=0.2)
     linked, plain = (kind(SHAPES._replace(interleaved=x), 9, (1, 50), 1, GAMMA, STEPS) for x in (True, False))
     (store, wanted), (today, found) = after_each_call(plain, given, k), after_each_call(linked, given, k)
     assert store.ring.links is None
