@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from chex import ArrayTree
 from jax import Array
 
 from csrl_jax.learners.auto import heads
@@ -16,7 +17,7 @@ from csrl_jax.learners.deep.optimizer import NetworkState
 from csrl_jax.learners.deep.prioritized import SampleLosses, WeightedBatch
 from csrl_jax.learners.deep.rainbow import Rainbow, Weights
 from csrl_jax.learners.network import Layer, layers_of, params_of
-from csrl_jax.learners.protocol import Choice, Report, update_in_stack
+from csrl_jax.learners.protocol import Choice, Learner, Report, update_in_stack
 from csrl_jax.learners.replay import Batch, SharedBatch
 from csrl_jax.native import calls
 from csrl_jax.native.calls import Head
@@ -28,7 +29,7 @@ def _copies(state: NetworkState) -> list[Any]:
     return [getattr(state, name) for name in _COPIES]
 
 
-def _replaced(state: NetworkState, updates: Array, copies: Iterable[Any]) -> NetworkState:
+def _replaced(state: NetworkState, updates: Array, copies: Iterable[ArrayTree]) -> NetworkState:
     return state._replace(updates=updates, **dict(zip(_COPIES, copies, strict=True)))
 
 
@@ -39,7 +40,7 @@ def _burst(learner: DoubleDQN | Rainbow | AutoDQN, batch: Batch | SharedBatch) -
 
 
 class NativeDQN(DoubleDQN):
-    def act(self, key: Array, state: NetworkState, obs: Any, allowed: Array) -> Choice:
+    def act(self, key: Array, state: NetworkState, obs: ArrayTree, allowed: Array) -> Choice:
         x = common.flatten(common.batch_of_one(obs))
         q = self.value_scale * calls.forward(Head.PLAIN, layers_of(state.params), x, actions=len(allowed))[0]
         return common.epsilon_greedy(key, q, allowed, chance=common.epsilon(self, state), gamma=self.gamma)
@@ -49,7 +50,9 @@ class NativeDQN(DoubleDQN):
 def _train_dqn(
     learner: NativeDQN, key: Array, states: NetworkState, k: Array, burst: Batch
 ) -> tuple[NetworkState, Report]:
-    stack = calls.Stack(states.updates, [*map(layers_of, _copies(states))], ())
+    stack: calls.Stack[list[Layer], None] = calls.Stack(
+        states.updates, [*map(layers_of, _copies(states))], ()
+    )
     huber = math.inf if learner.huber is None else learner.huber
     settings = calls.numbers(learner.value_scale, huber, *(learner.value_range or (-math.inf, math.inf)))
     given = _burst(learner, burst), k, stack, burst.next_allowed, settings
@@ -62,7 +65,7 @@ def _means(weights: Weights) -> list[Layer]:
 
 
 class NativeRainbow(Rainbow):
-    def _noisy_values(self, weights: Weights, obs: Any, noise: Array) -> Array:
+    def _noisy_values(self, weights: Weights, obs: ArrayTree, noise: Array) -> Array:
         given = _means(weights), common.flatten(obs), weights.spread, noise, calls.numbers(*self.value_range)
         actions = len(weights.mean[-1].bias) // self.atoms - 1
         return calls.forward(Head.ATOMS, *given, actions=actions, option=self.atoms)
@@ -78,7 +81,10 @@ def _train_rainbow(
     more = burst.batch.next_allowed, weights, learner._noise(key, states.params), settings
     given = _burst(learner, burst.batch), k, stack, more
     stack, (losses, q) = calls.train(Head.ATOMS, *given, results=[weights.shape] * 2, option=learner.atoms)
-    copies = [Weights(params_of(x[:1]), tuple(x[1:]), spread) for x, spread in zip(*stack[1:], strict=True)]
+    copies = [
+        Weights(params_of(x[:1]), tuple(x[1:]), spread)
+        for x, spread in zip(stack.networks, stack.extras, strict=True)
+    ]
     report = Report(losses.mean(), q.mean(), SampleLosses(burst.slots, losses))
     return _replaced(states, stack.updates, copies), report
 
@@ -87,7 +93,9 @@ class NativeAuto(AutoDQN):
     def _outputs(self, weights: heads.Weights, x: Array) -> Array:
         return calls.forward(Head.SHARED, weights.torso, x, weights[1:], actions=len(weights.rows) - 1)
 
-    def _train(self, due: Any, state: NetworkState, burst: SharedBatch) -> tuple[NetworkState, Array]:
+    def _train(
+        self, due: Array | bool, state: NetworkState, burst: SharedBatch
+    ) -> tuple[NetworkState, Array]:
         """Only the CPU driver calls this, and only when an update is due."""
         copies = _copies(state)
         one = calls.Stack(state.updates, [each.torso for each in copies], [each[1:] for each in copies])
@@ -101,14 +109,14 @@ class NativeAuto(AutoDQN):
 _NATIVE: dict[type, type] = {DoubleDQN: NativeDQN, Rainbow: NativeRainbow, AutoDQN: NativeAuto}
 
 
-def suits(learner: Any) -> bool:
+def suits(learner: Learner) -> bool:
     """Whether the kernel computes what `learner` does. A CPU's tensorfloat32 is float32."""
-    if type(learner) is AutoDQN:
-        return True
-    plain = type(learner) in _NATIVE and learner.network is None and learner.optimizer is None
+    if type(learner) not in _NATIVE or not isinstance(learner, DoubleDQN | Rainbow):
+        return type(learner) is AutoDQN
+    plain = learner.network is None and learner.optimizer is None
     return plain and learner.moments == "float32" and learner.precision != "bfloat16"
 
 
-def on_kernel(learner: Any) -> Any:
+def on_kernel(learner: Learner) -> Learner:
     """A learner that `suits` the kernel, on it. It is for use inside a traced function, and is no pytree."""
     return _NATIVE[type(learner)](**vars(learner))

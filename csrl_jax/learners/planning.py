@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from chex import ArrayTree
 from jax import Array, lax
 
 from csrl_jax.base import xla
@@ -31,11 +32,11 @@ class SharedModel(Memory):
 
     shapes: Shapes
 
-    def ready(self, store: Any) -> Array:
+    def ready(self, store: ArrayTree) -> Array:
         """Optimism gives a policy even with no data."""
         return jnp.ones(self.shapes.num_learners, bool)
 
-    def sample(self, key: Array, store: Any, k: Array) -> ModelView:
+    def sample(self, key: Array, store: ArrayTree, k: Array) -> ModelView:
         return ModelView(self, store, k)
 
     def check_numbered(self, message: str) -> None:
@@ -64,6 +65,11 @@ def replan_if(due: Array, make: Callable[[T, Any, Array], T], plan: T, view: Mod
         return like(make(*xla.barrier((old, view.store, view.k))), old)
 
     return lax.fori_loop(0, due.astype(jnp.int32), turn, plan)
+
+
+def state_values(q: Array, allowed: Array) -> Array:
+    """The best allowed value, or 0 where the hard mask leaves nothing: `[..., A] -> [...]`."""
+    return jnp.where(allowed.any(-1), jnp.where(allowed, q, -jnp.inf).max(-1), 0.0)
 
 
 def increase(table: Array, index: tuple[Array, ...], amount: Array) -> Array:

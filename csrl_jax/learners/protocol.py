@@ -2,16 +2,20 @@
 
 from abc import abstractmethod
 from functools import singledispatch
-from typing import Any, NamedTuple, Protocol, TypeGuard
+from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from chex import ArrayTree
+from gymnax.environments.environment import Environment, EnvParams
 from jax import Array
 
 from csrl_jax.base import xla
 from csrl_jax.base.control import like, put, select, take
 from csrl_jax.learners.memory import Memory, Shapes
+
+T = TypeVar("T")
 
 
 class Choice(NamedTuple):
@@ -39,10 +43,10 @@ class Report(NamedTuple):
         switches: how many policies a planner has made so far.
     """
 
-    loss: Any
-    q: Any
-    feedback: Any = ()
-    switches: Any = np.int32(0)
+    loss: Array
+    q: Array
+    feedback: ArrayTree = ()
+    switches: Array = cast(Array, np.int32(0))
 
 
 class Traits(NamedTuple):
@@ -100,7 +104,7 @@ class Learner(Protocol):
         """Raise `InputError` for a bad setting."""
         return
 
-    def check_task(self, env: Any, params: Any, episodes: int) -> None:
+    def check_task(self, env: Environment, params: EnvParams, episodes: int) -> None:
         """Raise `InputError` for an environment, or a number of episodes, that the settings do not fit."""
         return
 
@@ -109,14 +113,14 @@ class Learner(Protocol):
         taken = jnp.arange(len(allowed)) == self.act(key, state, obs, allowed).action
         return taken * jnp.float32(1 if self.traits.plans else jnp.nan)
 
-    def at_step(self, state: Any, step: Any) -> Any:
+    def at_step(self, state: Any, step: Array | int | None) -> Any:
         """What `act` and `greedy` take as `state` at an episode's `step`, from 0 (None if it is unknown)."""
         return state
 
-    def update_if(self, due: Any, key: Array, state: Any, batch: Any) -> tuple[Any, Report]:
+    def update_if(self, due: Array | bool, key: Array, state: Any, batch: Any) -> tuple[Any, Report]:
         """`update` if `due`, as an accelerator calls it. Override it to spare that device a copy."""
         updated, report = self.update(key, state, batch)
-        return select(due, like(updated, state), state), report
+        return select(jnp.asarray(due), like(updated, state), state), report
 
 
 class SharedLearner(Learner):
@@ -148,7 +152,7 @@ def can_follow(learner: Learner) -> bool:
     return is_shared(learner) and learner.can_follow
 
 
-def actor_of(learner: Learner, states: Any, k: Array | int) -> Any:
+def actor_of(learner: Learner, states: ArrayTree, k: Array | int) -> ArrayTree:
     """The state with which restriction k acts, from the stacked `states`."""
     if is_shared(learner):
         return learner.actor(states, k)
@@ -158,20 +162,20 @@ def actor_of(learner: Learner, states: Any, k: Array | int) -> Any:
 def blank_report(learner: Learner, shapes: Shapes) -> Report:
     """Zeros in the shapes of `update`'s report. Unless the learner plans, this traces `update`."""
     if learner.traits.plans:
-        return Report(np.float32(0), np.float32(0))
+        return Report(jnp.float32(0), jnp.float32(0))
     shape = (shapes.num_learners,) if is_shared(learner) else ()
 
-    def feedback() -> Any:
+    def feedback() -> ArrayTree:
         memory, key = learner.memory(shapes), jax.random.key(0)
         batch = memory.sample(key, memory.init(), jnp.ones(shape, bool) if shape else jnp.int32(0))
         return learner.update(key, learner.init(key, shapes, jnp.bool(True)), batch)[1].feedback
 
-    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(feedback))
-    return Report(np.zeros(shape, np.float32), np.zeros(shape, np.float32), zeros)
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(feedback))
+    return Report(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32), zeros)
 
 
 @singledispatch
-def update_in_stack(learner: Learner, key: Array, states: Any, k: Array, batch: Any) -> tuple[Any, Report]:
+def update_in_stack(learner: Learner, key: Array, states: T, k: Array, batch: ArrayTree) -> tuple[T, Report]:
     """`update` for member k of K stacked states, as a CPU calls it. The kernel does it in place."""
     if len(jax.tree.leaves(states)[0]) == 1:
         state, report = learner.update(key, jax.tree.map(lambda x: x[0], states), batch)

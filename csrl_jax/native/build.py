@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -29,16 +28,6 @@ _lock = threading.Lock()
 
 def compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
-
-
-def compile_to(
-    path: Path, flags: Sequence[str] = (_PROCESSOR,), command: Sequence[str] | None = None
-) -> None:
-    """Raises `OSError` if there is no compiler, and `CalledProcessError` if it fails."""
-    paths = ["-isystem", jax.ffi.include_dir(), str(SOURCES / "kernel.cc"), "-o", str(path)]
-    subprocess.run(
-        [*(command or compiler()), *FLAGS, *flags, *paths], check=True, capture_output=True, text=True
-    )
 
 
 def register(path: Path) -> None:
@@ -76,8 +65,11 @@ def _register_cached(folder: Path, name: str) -> bool:
 
 
 def _build(folder: Path, name: str) -> Path:
+    """Raises `OSError` if there is no compiler, and `CalledProcessError` if it fails."""
     with tempfile.TemporaryDirectory() as scratch:
-        compile_to(built := Path(scratch) / "kernel.so")
+        built = Path(scratch) / "kernel.so"
+        paths = ["-isystem", jax.ffi.include_dir(), str(SOURCES / "kernel.cc"), "-o", str(built)]
+        subprocess.run([*compiler(), *FLAGS, _PROCESSOR, *paths], check=True, capture_output=True, text=True)
         content = built.read_bytes()
     with files.replacing(path := folder / f"{name}-{_digest(content)}.so") as library:
         library.write_bytes(content)

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from csrl_jax.native.build import TARGET
 
 Network = Sequence[Sequence[Array | None]]
 """Each layer's kernel and bias, and under `Head.SHARED` the scale and shift of its LayerNorm."""
+N = TypeVar("N", bound=Network)
+E = TypeVar("E")
 
 
 class Head(enum.IntEnum):
@@ -22,7 +24,7 @@ class Head(enum.IntEnum):
     PLAIN, ATOMS, SHARED = range(3)
 
 
-class Stack(NamedTuple):
+class Stack(NamedTuple, Generic[N, E]):
     """K learners, with a leading axis on every array.
 
     Attributes:
@@ -31,8 +33,8 @@ class Stack(NamedTuple):
     """
 
     updates: Array
-    networks: Sequence[Network]
-    extras: Sequence[object]
+    networks: Sequence[N]
+    extras: Sequence[E]
 
 
 def numbers(*values: ArrayLike) -> list[Array]:
@@ -57,11 +59,11 @@ def train(
     head: Head,
     burst: object,
     k: ArrayLike,
-    stack: Stack,
+    stack: Stack[N, E],
     *more: object,
     results: Sequence[tuple[int, ...]],
     option: int = 0,
-) -> tuple[Stack, Sequence[Array]]:
+) -> tuple[Stack[N, E], Sequence[Array]]:
     """A burst for learner k, in place. Also gives the head's results, whose shapes are `results`.
 
     `burst` follows `Burst` in the C++, and `more` is what the head reads.

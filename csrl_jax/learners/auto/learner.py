@@ -1,10 +1,11 @@
 """Double DQN for all restrictions at once, which finds the scales of its inputs and values itself."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from chex import ArrayTree
 from flax import struct
 from jax import Array, lax
 
@@ -87,7 +88,7 @@ class AutoDQN(SharedLearner):
     replay_size: int = struct.field(pytree_node=False, default=100_000)
     train_every: int = struct.field(pytree_node=False, default=16)
     updates: int = struct.field(pytree_node=False, default=8)
-    anchor: Callable[[Any], Array] | None = struct.field(pytree_node=False, default=None)
+    anchor: Callable[[ArrayTree], Array] | None = struct.field(pytree_node=False, default=None)
     logged: int = struct.field(pytree_node=False, default=0)
 
     @property
@@ -116,7 +117,7 @@ class AutoDQN(SharedLearner):
         trained = NetworkState(weights, weights, zeros, zeros, jnp.int32(0), unrestricted)
         return AutoState(trained, Moments.none(inputs).standardiser(), ValueScale(zero, zero))
 
-    def actor(self, states: Any, k: Any) -> Actor:
+    def actor(self, states: AutoState, k: Array | int) -> Actor:
         trained, inputs, values = jax.tree.map(lambda x: x[0], states)
         torso, rows, offset = trained.params
         nothing, k = jnp.zeros(rows.shape[1] - 1, bool), jnp.int32(k)
@@ -136,7 +137,7 @@ class AutoDQN(SharedLearner):
     def _outputs(self, weights: Weights, x: Array) -> Array:
         return heads.outputs(weights, x)
 
-    def _consider(self, actor: Actor, obs: Any, allowed: Array) -> tuple[Array, Array, Array]:
+    def _consider(self, actor: Actor, obs: ArrayTree, allowed: Array) -> tuple[Array, Array, Array]:
         """The head's outputs, its best action once the bonus is added, and each action's chance.
 
         Epsilon's floor explores all allowed actions. Its decaying part keeps to the favoured ones.
@@ -158,13 +159,13 @@ class AutoDQN(SharedLearner):
         explored = early * near / near.sum() + self.epsilon_floor * allowed / allowed.sum()
         return q, best, jnp.maximum(greedy, 0) + explored
 
-    def greedy(self, state: Actor, obs: Any, allowed: Array) -> Array:
+    def greedy(self, state: Actor, obs: ArrayTree, allowed: Array) -> Array:
         return self._consider(state, obs, allowed)[1]
 
-    def probabilities(self, key: Array, state: Actor, obs: Any, allowed: Array) -> Array:
+    def probabilities(self, key: Array, state: Actor, obs: ArrayTree, allowed: Array) -> Array:
         return self._consider(state, obs, allowed)[2]
 
-    def act(self, key: Array, state: Actor, obs: Any, allowed: Array) -> Choice:
+    def act(self, key: Array, state: Actor, obs: ArrayTree, allowed: Array) -> Choice:
         q, best, chances = self._consider(state, obs, allowed)
         waits = -jnp.log1p(-jax.random.uniform(key, q.shape, jnp.float32))  # the first of these clocks wins
         action = masked_argmax(chances / (waits + 1e-30), allowed)
@@ -175,7 +176,7 @@ class AutoDQN(SharedLearner):
         return self.update_if(True, key, state, burst)
 
     def update_if(
-        self, due: Any, key: Array, state: AutoState, burst: SharedBatch
+        self, due: Array | bool, key: Array, state: AutoState, burst: SharedBatch
     ) -> tuple[AutoState, Report]:
         first = ValueScale(jnp.float32(0), burst.largest_reward)
         old = select(state.values.spread > 0, state.values, first)
@@ -198,14 +199,16 @@ class AutoDQN(SharedLearner):
         scales = select(jnp.asarray(due), (burst.inputs, new), state[1:])
         return AutoState(trained, *scales), Report(losses / jnp.maximum(counts, 1), q)
 
-    def _train(self, due: Any, state: NetworkState, burst: SharedBatch) -> tuple[NetworkState, Array]:
+    def _train(
+        self, due: Array | bool, state: NetworkState, burst: SharedBatch
+    ) -> tuple[NetworkState, Array]:
         """A burst of updates, on rewards in the outputs' units.
 
         Also gives `float[K, 4]`: each head's examples, and the sums of their losses, targets and squares.
         """
         actions = state.params.rows.shape[1] - 1
 
-        def step(state: NetworkState, batch: Any) -> tuple[NetworkState, Array]:
+        def step(state: NetworkState, batch: tuple[Array, ...]) -> tuple[NetworkState, Array]:
             obs, next_obs, action, reward, discount, trains, next_allowed = batch
             best = masked_argmax(heads.outputs(state.params, next_obs), unpack(next_allowed, actions))
             target = reward[:, None] + discount[:, None] * pick(heads.outputs(state.target, next_obs), best)

@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+from chex import ArrayTree
 from flax import struct
 from jax import Array, lax
 
@@ -97,9 +98,9 @@ class DoubleDQN(Learner):
         draws = (self.updates, self.batch_size)
         return Replay(shapes, self.replay_size, draws, self.warmup, self.gamma, self.n_step)
 
-    def _outputs(self, params: Any, obs: Any) -> Any:
+    def _outputs(self, params: Any, obs: ArrayTree) -> Array:
         if self.network is not None:
-            return self.network.apply({"params": params}, obs)
+            return jnp.asarray(self.network.apply({"params": params}, obs))
         layers = network.layers_of(params)
         return network.forward(layers, common.flatten(obs), precision=self.precision, gradients=self.moments)
 
@@ -115,19 +116,19 @@ class DoubleDQN(Learner):
             )
         return optimizer.initial_state(self, common.parameters_of(variables), unrestricted)
 
-    def values(self, state: NetworkState, obs: Any) -> Array:
+    def values(self, state: NetworkState, obs: ArrayTree) -> Array:
         """`Q(obs, .)` in the reward's units: `float[A]`."""
         return self.value_scale * self._outputs(state.params, common.batch_of_one(obs))[0]
 
-    def act(self, key: Array, state: NetworkState, obs: Any, allowed: Array) -> Choice:
+    def act(self, key: Array, state: NetworkState, obs: ArrayTree, allowed: Array) -> Choice:
         q = self.values(state, obs)
         return common.epsilon_greedy(key, q, allowed, chance=common.epsilon(self, state), gamma=self.gamma)
 
-    def probabilities(self, key: Array, state: NetworkState, obs: Any, allowed: Array) -> Array:
+    def probabilities(self, key: Array, state: NetworkState, obs: ArrayTree, allowed: Array) -> Array:
         q = self.values(state, obs)
         return common.epsilon_greedy_probabilities(q, allowed, chance=common.epsilon(self, state))
 
-    def greedy(self, state: NetworkState, obs: Any, allowed: Array) -> Array:
+    def greedy(self, state: NetworkState, obs: ArrayTree, allowed: Array) -> Array:
         return masked_argmax(self.values(state, obs), allowed)
 
     def _loss(self, q: Array, target: Array) -> Array:
@@ -139,7 +140,7 @@ class DoubleDQN(Learner):
         return self.update_if(True, key, state, burst)
 
     def update_if(
-        self, due: Any, key: Array, state: NetworkState, burst: Batch
+        self, due: Array | bool, key: Array, state: NetworkState, burst: Batch
     ) -> tuple[NetworkState, Report]:
         # The target network is fixed during a burst, so one large pass serves all of its batches.
         next_obs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), burst.next_obs)
@@ -163,7 +164,7 @@ class DoubleDQN(Learner):
             params, target = xla.barrier((state.params, target))
             state = state._replace(params=params)
 
-            def loss(params: Any) -> tuple[Array, Array]:
+            def loss(params: ArrayTree) -> tuple[Array, Array]:
                 q = pick(self._outputs(params, batch.obs), batch.action)
                 return self._loss(q, target).mean(), q
 

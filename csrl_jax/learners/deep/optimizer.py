@@ -1,13 +1,19 @@
 """A network's training state, and a step on it by Adam (Kingma and Ba, 2015) or the user's optimiser."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from chex import ArrayTree
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from csrl_jax.base.control import like, select
+
+if TYPE_CHECKING:
+    from csrl_jax.learners.deep.dqn import DoubleDQN
+    from csrl_jax.learners.deep.rainbow import Rainbow
 
 MOMENTS = ("float32", "bfloat16")
 _B1, _B2, _EPSILON = 0.9, 0.999, 1e-8
@@ -27,10 +33,10 @@ class NetworkState(NamedTuple):
     square: Any
     updates: Array
     unrestricted: Array
-    optimizer: Any = None
+    optimizer: optax.OptState | None = None
 
 
-def initial_state(learner: Any, params: Any, unrestricted: Array) -> NetworkState:
+def initial_state(learner: "DoubleDQN | Rainbow", params: ArrayTree, unrestricted: Array) -> NetworkState:
     if learner.optimizer is not None:
         return NetworkState(
             params, params, None, None, jnp.int32(0), unrestricted, learner.optimizer.init(params)
@@ -40,7 +46,7 @@ def initial_state(learner: Any, params: Any, unrestricted: Array) -> NetworkStat
     return NetworkState(params, params, zeros, zeros, jnp.int32(0), unrestricted)
 
 
-def _stored(moment: Array, dtype: Any, updates: Array) -> Array:
+def _stored(moment: Array, dtype: DTypeLike, updates: Array) -> Array:
     """`moment` as `dtype`, rounded up or down so that bfloat16 is right on average over the updates.
 
     The second moment moves by a thousandth of itself, which rounding to the nearest would always lose.
@@ -52,7 +58,9 @@ def _stored(moment: Array, dtype: Any, updates: Array) -> Array:
     return lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
 
 
-def adam_step(state: NetworkState, grads: Any, learning_rate: Any, due: Any = True) -> NetworkState:
+def adam_step(
+    state: NetworkState, grads: ArrayTree, learning_rate: float, due: Array | bool = True
+) -> NetworkState:
     """One step of `optax.adam` if `due`. Gradients are rounded to the type of the moments.
 
     `due` acts inside the kernel that writes each array, so an update that is not due copies nothing.
@@ -76,12 +84,14 @@ def adam_step(state: NetworkState, grads: Any, learning_rate: Any, due: Any = Tr
     return state._replace(params=params, mean=mean, square=square, updates=_counted(state.updates, due))
 
 
-def _counted(updates: Array, due: Any) -> Array:
+def _counted(updates: Array, due: Array | bool) -> Array:
     """The count of updates steps back rather than overflow."""
     return jnp.where(due, jnp.where(updates + 1 == 3 * 2**29, 2**30, updates + 1), updates)
 
 
-def step(learner: Any, state: NetworkState, grads: Any, due: Any) -> NetworkState:
+def step(
+    learner: "DoubleDQN | Rainbow", state: NetworkState, grads: ArrayTree, due: Array | bool
+) -> NetworkState:
     """One step of the learner's optimiser if `due`."""
     if learner.optimizer is None:
         return adam_step(state, grads, learner.learning_rate, due)
@@ -93,7 +103,7 @@ def step(learner: Any, state: NetworkState, grads: Any, due: Any) -> NetworkStat
     return state._replace(params=params, optimizer=inner, updates=_counted(state.updates, due))
 
 
-def refresh_target(state: NetworkState, *, period: Any, burst: int, due: Any = True) -> NetworkState:
+def refresh_target(state: NetworkState, *, period: int, burst: int, due: Array | bool = True) -> NetworkState:
     """Copy the weights to the target if the last `burst` updates passed a multiple of `period`."""
     passed = state.updates % jnp.asarray(period).astype(jnp.uint32) < burst
     # A write out of bounds is skipped, where a `where` would write the whole target in every burst.

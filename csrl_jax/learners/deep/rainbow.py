@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from chex import ArrayTree
 from flax import struct
 from jax import Array, lax
 
@@ -70,7 +71,7 @@ def of_action(logits: Array, action: Array) -> Array:
     return pick(logits.swapaxes(1, 2), action[:, None])
 
 
-def _norm(tree: Any) -> Array:
+def _norm(tree: Weights) -> Array:
     """The global norm. Summing the columns first takes an accelerator half the kernels of a sum per leaf."""
     columns = [jnp.square(jnp.atleast_2d(x)).sum(-2).ravel() for x in jax.tree.leaves(tree)]
     return jnp.sqrt(jnp.concatenate(columns).sum())
@@ -163,7 +164,7 @@ class Rainbow(Learner):
             spread.append(jax.tree.map(lambda x, b=bound: jnp.full_like(x, self.noise * b), mean[-1]))
         return optimizer.initial_state(self, Weights(torso, tuple(mean), tuple(spread)), unrestricted)
 
-    def logits(self, weights: Weights, obs: Any, noise: Array | None = None) -> Array:
+    def logits(self, weights: Weights, obs: ArrayTree, noise: Array | None = None) -> Array:
         """Each action's logits over the atoms, `float[B, A, N]`, under one draw of `noise` or none.
 
         The mean advantage runs over all actions, so no mask enters the network, and a state with
@@ -178,27 +179,27 @@ class Rainbow(Learner):
         value, advantage = jnp.split(x.reshape(len(x), -1, self.atoms), [1], axis=1)
         return value + advantage - advantage.mean(1, keepdims=True)
 
-    def values(self, weights: Weights, obs: Any, noise: Array | None = None) -> Array:
+    def values(self, weights: Weights, obs: ArrayTree, noise: Array | None = None) -> Array:
         """Every action's expected value: `float[B, A]`."""
         return (jax.nn.softmax(self.logits(weights, obs, noise)) * self.support).sum(-1)
 
-    def _noisy_values(self, weights: Weights, obs: Any, noise: Array) -> Array:
+    def _noisy_values(self, weights: Weights, obs: ArrayTree, noise: Array) -> Array:
         return self.values(weights, obs, noise)
 
-    def _drawn_values(self, key: Array, state: NetworkState, obs: Any) -> Array:
+    def _drawn_values(self, key: Array, state: NetworkState, obs: ArrayTree) -> Array:
         noise = draw_noise(jax.random.split(key)[0], state.params, 1)[0]
         return self._noisy_values(state.params, common.batch_of_one(obs), noise)[0]
 
-    def act(self, key: Array, state: NetworkState, obs: Any, allowed: Array) -> Choice:
+    def act(self, key: Array, state: NetworkState, obs: ArrayTree, allowed: Array) -> Choice:
         q, chance = self._drawn_values(key, state, obs), common.epsilon(self, state)
         return common.epsilon_greedy(jax.random.split(key)[1], q, allowed, chance=chance, gamma=self.gamma)
 
-    def probabilities(self, key: Array, state: NetworkState, obs: Any, allowed: Array) -> Array:
+    def probabilities(self, key: Array, state: NetworkState, obs: ArrayTree, allowed: Array) -> Array:
         """Given the draw of the layers' noise, which depends on nothing that was observed."""
         q = self._drawn_values(key, state, obs)
         return common.epsilon_greedy_probabilities(q, allowed, chance=common.epsilon(self, state))
 
-    def greedy(self, state: NetworkState, obs: Any, allowed: Array) -> Array:
+    def greedy(self, state: NetworkState, obs: ArrayTree, allowed: Array) -> Array:
         return masked_argmax(self.values(state.params, common.batch_of_one(obs))[0], allowed)
 
     def _noise(self, key: Array, weights: Weights) -> tuple[Array, Array]:
@@ -210,14 +211,16 @@ class Rainbow(Learner):
         return self.update_if(True, key, state, burst)
 
     def update_if(
-        self, due: Any, key: Array, state: NetworkState, burst: WeightedBatch
+        self, due: Array | bool, key: Array, state: NetworkState, burst: WeightedBatch
     ) -> tuple[NetworkState, Report]:
         support, (target_noise, noises) = self.support, self._noise(key, state.params)
         # The target network is fixed during a burst, so one large pass serves all of its batches.
         next_obs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), burst.batch.next_obs)
         lagging_values = self.logits(state.target, next_obs, target_noise)
 
-        def step(state: NetworkState, inputs: Any) -> tuple[NetworkState, Any]:
+        def step(
+            state: NetworkState, inputs: tuple[Array, WeightedBatch, Array]
+        ) -> tuple[NetworkState, tuple[Array, Array]]:
             noise, (batch, weights, _), lagging = inputs
             best = masked_argmax(self.values(state.params, batch.next_obs), batch.next_allowed)
             target = project(
@@ -241,6 +244,7 @@ class Rainbow(Learner):
             return optimizer.step(self, state, grads, due), seen
 
         lagging_values = lagging_values.reshape(self.updates, self.batch_size, -1, self.atoms)
-        state, (losses, q) = lax.scan(step, state, (noises, burst, lagging_values))
+        state, seen = lax.scan(step, state, (noises, burst, lagging_values))
+        losses, q = seen
         report = Report(losses.mean(), q.mean(), SampleLosses(burst.slots, losses))
         return optimizer.refresh_target(state, period=self.target_period, burst=self.updates, due=due), report

@@ -7,7 +7,7 @@ indicator of each next state once, as they come, and to combine the fits with an
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,9 +23,10 @@ from csrl_jax.learners.lsvi import ridge_regression
 from csrl_jax.learners.lsvi.model import Model, Planning
 from csrl_jax.learners.lsvi.ridge_regression import Features, Information, optimistic, product
 from csrl_jax.learners.memory import Transition
-from csrl_jax.learners.planning import entry, increase
+from csrl_jax.learners.planning import entry, increase, state_values
 from csrl_jax.learners.protocol import Report
 
+T = TypeVar("T")
 _NOT_NUMBERED = (
     "With learner.states, an observation must be a state's number, unscaled, not {}. "
     "For other observations, give `features` and `capacity` instead."
@@ -47,41 +48,42 @@ class Table(NamedTuple):
         return action, self.q[step, obs, action]
 
 
-def backward_induction(
-    backup: Callable[[Any, Array], Array], steps: Any, old: Table, allowed: Array
-) -> tuple[Table, Report]:
-    """The table that `backup(steps[h], values)` gives, and its change from `old` (Eq. 2 of CSRL).
+@dataclass(frozen=True, eq=False)
+class _Finite(Model):
+    """A memory for S numbered states, whose policies are tables."""
 
-    `backup` maps the next step's `values: float[S]` to `float[S, A]`. `allowed: bool[S, A]`.
-    """
+    states: int
 
-    def back(values: Array, step: Any) -> tuple[Array, Array]:
-        q = backup(step, values)
-        return jnp.where(allowed.any(1), jnp.where(allowed, q, -jnp.inf).max(1), 0.0), q
+    def blank_policy(self) -> Table:
+        shape = (self.horizon, self.states, self.shapes.num_actions)
+        return Table(jnp.zeros(shape, jnp.float32), jnp.zeros(shape[:2], jnp.int32))
 
-    q = lax.scan(back, jnp.zeros(len(allowed), jnp.float32), steps, reverse=True)[1]
-    new = Table(q, xla.wide_argmax(q, allowed))
+    def backward_induction(
+        self, backup: Callable[[T, Array], Array], steps: T, old: Table, k: Array
+    ) -> tuple[Table, Report]:
+        """Restriction k's table by `backup(steps[h], values)`, and its change from `old` (Eq. 2 of CSRL).
 
-    def mean(x: Array) -> Array:
-        return jnp.where(allowed, x.mean(0), 0.0).sum() / allowed.sum()
+        `backup` maps the next step's `values: float[S]` to `float[S, A]`.
+        """
+        try:
+            allowed = self.masks(self.states, k)
+        except InputError as error:
+            raise InputError(
+                "With learner.states, rules may read only the observation. Give `features` and `capacity` "
+                f"instead to use this one. ({error})"
+            ) from error
 
-    return new, Report(loss=mean(jnp.abs(new.q - old.q)), q=mean(new.q))
+        def back(values: Array, step: T) -> tuple[Array, Array]:
+            q = backup(step, values)
+            return state_values(q, allowed), q
 
+        q = lax.scan(back, jnp.zeros(len(allowed), jnp.float32), steps, reverse=True)[1]
+        new = Table(q, xla.wide_argmax(q, allowed))
 
-def _masks(model: Model, states: int, k: Array) -> Array:
-    try:
-        return model.masks(states, k)
-    except InputError as error:
-        raise InputError(
-            "With learner.states, rules may read only the observation. Give `features` and `capacity` "
-            f"instead to use this one. ({error})"
-        ) from error
+        def mean(x: Array) -> Array:
+            return jnp.where(allowed, x.mean(0), 0.0).sum() / allowed.sum()
 
-
-def _blank_table(horizon: int, states: int, num_actions: int) -> Table:
-    return Table(
-        jnp.zeros((horizon, states, num_actions), jnp.float32), jnp.zeros((horizon, states), jnp.int32)
-    )
+        return new, Report(loss=mean(jnp.abs(new.q - old.q)), q=mean(new.q))
 
 
 @jax.jit
@@ -111,10 +113,9 @@ class Fits(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Regressions(Model):
+class Regressions(_Finite):
     """The memory for any features of S states."""
 
-    states: int
     features: Features
 
     @cached_property
@@ -141,9 +142,6 @@ class Regressions(Model):
         evidence = store.evidence.add(transition, gain=gain, keep=keep)
         return Fits(evidence, *put((store.roots, store.weights), step, (root, weights)))
 
-    def blank_policy(self) -> Table:
-        return _blank_table(self.horizon, self.states, self.shapes.num_actions)
-
     def _feature_table(self) -> Array:
         """`float[d, S * A]`."""
         numbers = jnp.arange(self.states, dtype=self.shapes.obs.dtype)
@@ -166,7 +164,7 @@ class Regressions(Model):
 
         spread = place.ravel() + distinct.shape[1] * np.arange(self.horizon)[:, None]
         steps = (store.weights, _widths(store.roots.total, distinct).ravel()[spread], planning.caps)
-        return backward_induction(backup, steps, old, _masks(self, self.states, k))
+        return self.backward_induction(backup, steps, old, k)
 
 
 class VisitCounts(NamedTuple):
@@ -179,10 +177,8 @@ class VisitCounts(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Counts(Model):
+class Counts(_Finite):
     """The memory for one-hot features. `Lambda` is diagonal, so no d x d matrix is needed."""
-
-    states: int
 
     @property
     def dim(self) -> int:
@@ -208,9 +204,6 @@ class Counts(Model):
             increase(store.moves, (*index, jnp.int32(transition.next_obs)), counts & ~transition.terminated),
         )
 
-    def blank_policy(self) -> Table:
-        return _blank_table(self.horizon, self.states, self.shapes.num_actions)
-
     def plan(self, store: VisitCounts, k: Array, old: Table, planning: Planning) -> tuple[Table, Report]:
         def backup(step: tuple[Array, Array, Array, Array], values: Array) -> Array:
             visits, rewards, moves, cap = step
@@ -219,4 +212,4 @@ class Counts(Model):
             return optimistic(estimate=estimate, width=1 / jnp.sqrt(weight), beta=planning.beta, cap=cap)
 
         steps = (store.visits, store.rewards, store.moves, planning.caps)
-        return backward_induction(backup, steps, old, _masks(self, self.states, k))
+        return self.backward_induction(backup, steps, old, k)

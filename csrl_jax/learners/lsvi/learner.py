@@ -1,19 +1,21 @@
 """Restricted LSVI-UCB (Jin et al., 2020) under a switching rule (Wang, Zhou and Gu, 2021)."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
+from chex import ArrayTree
 from flax import struct
 from gymnax.environments import spaces
+from gymnax.environments.environment import Environment, EnvParams
 from jax import Array
 
 from csrl_jax.base.control import take
 from csrl_jax.base.errors import InputError, check_count, check_number
 from csrl_jax.base.masks import masked_argmax
-from csrl_jax.learners.lsvi.finite import Counts, Regressions
+from csrl_jax.learners.lsvi.finite import Counts, Regressions, Table
 from csrl_jax.learners.lsvi.model import Planning
 from csrl_jax.learners.lsvi.ridge_regression import Features, Information, of_each_action
-from csrl_jax.learners.lsvi.stored import StoredTransitions
+from csrl_jax.learners.lsvi.stored import Linear, StoredTransitions
 from csrl_jax.learners.memory import Shapes
 from csrl_jax.learners.planning import ModelView, replan_if
 from csrl_jax.learners.protocol import Choice, Learner, Report, Traits, blank_report
@@ -23,7 +25,7 @@ from csrl_jax.switching import Progress, SwitchEveryEpisode, Switching
 class Plan(NamedTuple):
     """A learner's state: its frozen policy, and the evidence and report from when it was made."""
 
-    policy: Any
+    policy: Table | Linear
     evidence: Information
     report: Report
 
@@ -31,7 +33,7 @@ class Plan(NamedTuple):
 class PolicyAtStep(NamedTuple):
     """A policy at one step of an episode."""
 
-    policy: Any
+    policy: Table | Linear
     step: Array
 
 
@@ -92,7 +94,7 @@ class LSVI(Learner):
         check_number("learner.ridge", self.ridge, 1e-6, 1e15)
         check_number("learner.max_reward", self.max_reward, 0, 1e15)
 
-    def check_task(self, env: Any, params: Any, episodes: int) -> None:
+    def check_task(self, env: Environment, params: EnvParams, episodes: int) -> None:
         if params.max_steps_in_episode > self.horizon:
             raise InputError(
                 f"learner.horizon is {self.horizon}, but episodes can last {params.max_steps_in_episode} "
@@ -120,7 +122,7 @@ class LSVI(Learner):
             self.memory(shapes).blank_policy(), Information.none(self.horizon), blank_report(self, shapes)
         )
 
-    def at_step(self, state: Plan, step: Any) -> PolicyAtStep:
+    def at_step(self, state: Plan, step: Array | int | None) -> PolicyAtStep:
         """Steps past the horizon use the last step's policy."""
         if step is None:
             raise InputError(
@@ -128,17 +130,18 @@ class LSVI(Learner):
             )
         return PolicyAtStep(state.policy, jnp.clip(step, 0, self.horizon - 1))
 
-    def act(self, key: Array, state: PolicyAtStep, obs: Any, allowed: Array) -> Choice:
+    def act(self, key: Array, state: PolicyAtStep, obs: ArrayTree, allowed: Array) -> Choice:
         action, value = self._choose(state, obs, allowed)
         return Choice(action, value, value)
 
-    def greedy(self, state: PolicyAtStep, obs: Any, allowed: Array) -> Array:
+    def greedy(self, state: PolicyAtStep, obs: ArrayTree, allowed: Array) -> Array:
         """The same as `act`: the bonus is part of the policy."""
         return self._choose(state, obs, allowed)[0]
 
-    def _choose(self, state: PolicyAtStep, obs: Any, allowed: Array) -> tuple[Array, Array]:
-        if self.features is None or self.states is not None:
-            return state.policy.choose(state.step, obs, allowed)
+    def _choose(self, state: PolicyAtStep, obs: ArrayTree, allowed: Array) -> tuple[Array, Array]:
+        if isinstance(state.policy, Table):
+            return state.policy.choose(state.step, jnp.asarray(obs), allowed)
+        assert self.features is not None
         q = take(state.policy, state.step).q(of_each_action(self.features, obs, len(allowed)))
         action = masked_argmax(q, allowed)
         return action, q[action]
@@ -146,7 +149,7 @@ class LSVI(Learner):
     def update(self, key: Array, state: Plan, view: ModelView) -> tuple[Plan, Report]:
         return self.update_if(True, key, state, view)
 
-    def update_if(self, due: Any, key: Array, state: Plan, view: ModelView) -> tuple[Plan, Report]:
+    def update_if(self, due: Array | bool, key: Array, state: Plan, view: ModelView) -> tuple[Plan, Report]:
         """Make a new policy if a switch is due. Otherwise the last policy and its report stand."""
         model, store, _ = view
         first = state.report.switches == 0
@@ -158,7 +161,7 @@ class LSVI(Learner):
             dim=model.dim,
         )
 
-        def switch(old: Plan, seen: Any, k: Array) -> Plan:
+        def switch(old: Plan, seen: ArrayTree, k: Array) -> Plan:
             caps = self.max_reward * jnp.arange(self.horizon, 0, -1, dtype=jnp.float32)
             policy, report = model.plan(seen, k, old.policy, Planning(self.beta, caps))
             # A first policy has no predecessor. It must not look converged for as long as it is kept.

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from chex import ArrayTree
 from jax import Array
 
 from csrl_jax.learners.memory import Transition
@@ -14,7 +15,7 @@ from csrl_jax.learners.protocol import Report
 class Planning(NamedTuple):
     """The weight of the bonus, and `caps: float[H]`, the most that Q can be at each step."""
 
-    beta: Any
+    beta: float
     caps: Array
 
 
@@ -23,7 +24,7 @@ class Model(SharedModel):
     """A memory that can plan. Its store has the field `evidence`, an `Information`."""
 
     horizon: int
-    ridge: Any
+    ridge: float
 
     @property
     @abstractmethod
@@ -31,7 +32,7 @@ class Model(SharedModel):
         """d, the number of features."""
 
     @abstractmethod
-    def blank_policy(self) -> Any:
+    def blank_policy(self) -> ArrayTree:
         """A pytree with the shapes of a policy."""
 
     @abstractmethod

@@ -5,10 +5,11 @@ swamp its small eigenvalues. What is kept is a `root`, with `root.T @ root = inv
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from chex import ArrayTree
 from jax import Array, lax
 
 from csrl_jax.base.control import put, take
@@ -16,7 +17,7 @@ from csrl_jax.base.errors import InputError
 from csrl_jax.base.sums import Sum
 from csrl_jax.learners.memory import Shapes, Transition
 
-Features = Callable[[Any, Array], Array]
+Features = Callable[[ArrayTree, Array], Array]
 """`(obs, action) -> float[d]`."""
 
 
@@ -36,7 +37,7 @@ class Information(NamedTuple):
         return Information(self.episodes + (keep & transition.last), log_det)
 
 
-def first_roots(*, horizon: int, dim: int, ridge: Any) -> Sum:
+def first_roots(*, horizon: int, dim: int, ridge: float) -> Sum:
     """`float[H, d, d]`, for `Lambda = ridge * I`."""
     return Sum.of(jnp.broadcast_to(jnp.eye(dim, dtype=jnp.float32) / jnp.sqrt(ridge), (horizon, dim, dim)))
 
@@ -59,12 +60,12 @@ def product(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
-def optimistic(*, estimate: Array, width: Array, beta: Any, cap: Array) -> Array:
+def optimistic(*, estimate: Array, width: Array, beta: Array | float, cap: Array) -> Array:
     """LSVI-UCB's Q (Jin et al., 2020, Algorithm 1). `width` is `sqrt(phi^T inverse(Lambda) phi)`."""
     return jnp.minimum(estimate + beta * width, cap)
 
 
-def of_each_action(features: Features, obs: Any, num_actions: int) -> Array:
+def of_each_action(features: Features, obs: ArrayTree, num_actions: int) -> Array:
     """`float[A, d]`."""
     return jax.vmap(lambda action: jnp.asarray(features(obs, action), jnp.float32))(jnp.arange(num_actions))
 

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from chex import ArrayTree
 from jax import Array, lax
 
 from csrl_jax.base.control import put, select, take
@@ -15,6 +16,7 @@ from csrl_jax.learners.lsvi import ridge_regression
 from csrl_jax.learners.lsvi.model import Model, Planning
 from csrl_jax.learners.lsvi.ridge_regression import Features, Information, optimistic, product
 from csrl_jax.learners.memory import Transition
+from csrl_jax.learners.planning import state_values
 from csrl_jax.learners.protocol import Report
 
 _BLOCK = 128
@@ -47,7 +49,7 @@ class Row(NamedTuple):
     phi: Array
     reward: Array
     shared: Array
-    next_obs: Any
+    next_obs: ArrayTree
     next_allowed: Array
 
 
@@ -60,7 +62,7 @@ class Transitions(NamedTuple):
     sizes: Array
 
 
-def regress(*, phi: Array, targets: Array, root: Array, ridge: Any) -> Array:
+def regress(*, phi: Array, targets: Array, root: Array, ridge: float) -> Array:
     """`inverse(Lambda) @ phi.T @ targets`, for `phi: float[N, d]`.
 
     The second pass solves for what the first left over, which cancels the rounding in `root`.
@@ -127,7 +129,7 @@ class StoredTransitions(Model):
                 part.next_obs
             )
             allowed = unpack(part.next_allowed[:, k], num_actions)
-            top = jnp.where(allowed.any(1), jnp.where(allowed, later.q(phi), -jnp.inf).max(1), 0.0)
+            top = state_values(later.q(phi), allowed)
             return lax.dynamic_update_slice_in_dim(values, top, number * block, 0)
 
         return lax.fori_loop(0, -(-size // block), value_block, jnp.zeros(self.capacity, jnp.float32))
@@ -135,7 +137,9 @@ class StoredTransitions(Model):
     def plan(self, store: Transitions, k: Array, old: Linear, planning: Planning) -> tuple[Linear, Report]:
         """States cannot be listed, so Eq. 2 is a mean over the stored pairs that k allows."""
 
-        def back(later: Linear, step: tuple[Any, ...]) -> tuple[Linear, tuple[Linear, Array]]:
+        def back(
+            later: Linear, step: tuple[Row, Array, Array, Array, Linear]
+        ) -> tuple[Linear, tuple[Linear, Array]]:
             rows, size, root, cap, before = step
             targets = rows.reward + self._next_values(rows, size, k, later)
             weights = regress(phi=rows.phi, targets=targets, root=root, ridge=self.ridge)

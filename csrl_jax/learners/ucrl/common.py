@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
+from chex import ArrayTree
 from gymnax.environments import spaces
+from gymnax.environments.environment import Environment, EnvParams
 from jax import Array
 
 from csrl_jax.base.control import take
@@ -15,6 +17,10 @@ from csrl_jax.learners import planning
 from csrl_jax.learners.memory import Transition
 from csrl_jax.learners.planning import ModelView
 from csrl_jax.learners.protocol import Choice, Report
+
+if TYPE_CHECKING:
+    from csrl_jax.learners.ucrl.linear import LinearUCRL
+    from csrl_jax.learners.ucrl.tabular import UCRL
 
 
 class Plan(NamedTuple):
@@ -39,15 +45,15 @@ class Plan(NamedTuple):
 class Statistics(planning.SharedModel):
     """A planner's counts as a `Memory`. The planner says how they start and what a step adds."""
 
-    learner: Any
+    learner: "UCRL | LinearUCRL"
 
-    def init(self) -> Any:
+    def init(self) -> ArrayTree:
         self.check_numbered(
             "UCRL needs the state's number as its observation, unscaled: one integer, not {}."
         )
         return self.learner.no_counts(self.shapes.num_actions)
 
-    def add(self, store: Any, transition: Transition, keep: Array) -> Any:
+    def add(self, store: Any, transition: Transition, keep: Array) -> ArrayTree:
         return self.learner.count(store, transition, keep)
 
     def information(self, store: Any, steps: Array) -> Array:
@@ -75,18 +81,13 @@ def blank_plan(shape: tuple[int, ...], counts: Array) -> Plan:
     return Plan(jnp.zeros(shape, jnp.float32), counts, jnp.float32(0), jnp.float32(0), jnp.int32(0))
 
 
-def state_values(q: Array, allowed: Array) -> Array:
-    """The best allowed value, or 0 where the hard mask leaves nothing: `[..., A] -> [...]`."""
-    return jnp.where(allowed.any(-1), jnp.where(allowed, q, -jnp.inf).max(-1), 0.0)
-
-
 def allowed_mean(values: Array, allowed: Array) -> Array:
     """The mean of `values: float[..., S, A]` where `allowed: bool[S, A]`. Eq. 2 applies it to `|dQ|`."""
     return jnp.mean(values, where=jnp.broadcast_to(allowed, values.shape))
 
 
 def renew(
-    due: Any, plan: Plan, view: ModelView, growth: float, solve: Callable[[Plan, Any, Array], Array]
+    due: Array | bool, plan: Plan, view: ModelView, growth: float, solve: Callable[[Plan, Any, Array], Array]
 ) -> tuple[Plan, Report]:
     """If `due` and a count has grown by the factor `growth`, replan: `solve(plan, counts, allowed)`.
 
@@ -95,7 +96,7 @@ def renew(
     counts = view.store.counts
     stale = (plan.number == 0) | ((counts > plan.counts) & (counts >= growth * plan.counts)).any()
 
-    def remake(old: Plan, seen: Any, k: Array) -> Plan:
+    def remake(old: Plan, seen: ArrayTree, k: Array) -> Plan:
         allowed = view.model.masks(old.q.shape[-2], k)
         q = solve(old, seen, allowed)
         change = allowed_mean(jnp.abs(q - old.q), allowed)
@@ -112,7 +113,7 @@ def choose(q: Array, obs: Array, allowed: Array) -> Choice:
     return Choice(action, jnp.float32(0), jnp.float32(0))
 
 
-def check_settings(learner: Any) -> None:
+def check_settings(learner: "UCRL | LinearUCRL") -> None:
     """Check the settings that both planners have."""
     check_number("learner.delta", learner.delta, 1e-20, 1)
     check_number("learner.growth", learner.growth, 1, 1e6)
@@ -121,7 +122,7 @@ def check_settings(learner: Any) -> None:
     check_number("learner.reward_width", learner.reward_width, 0, 1e6)
 
 
-def check_states(env: Any, params: Any, num_states: int) -> None:
+def check_states(env: Environment, params: EnvParams, num_states: int) -> None:
     space = env.observation_space(params)
     if not isinstance(space, spaces.Discrete):
         raise InputError(

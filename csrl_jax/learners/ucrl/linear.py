@@ -7,12 +7,13 @@ action, and each step ends the episode with a probability that is shared within 
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from gymnax.environments.environment import Environment, EnvParams
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
@@ -22,7 +23,7 @@ from csrl_jax.base.control import take
 from csrl_jax.base.errors import InputError, check_number, check_positive
 from csrl_jax.base.masks import masked_argmax, pick
 from csrl_jax.learners.memory import Shapes, Transition
-from csrl_jax.learners.planning import ModelView
+from csrl_jax.learners.planning import ModelView, state_values
 from csrl_jax.learners.protocol import Choice, Learner, Report, Traits
 from csrl_jax.learners.ucrl import common
 from csrl_jax.learners.ucrl.common import Plan
@@ -101,7 +102,7 @@ class Counts(NamedTuple):
     leaves: Array
 
 
-def ridge(features: Array, *, counts: Array, means: Array, penalty: Any) -> tuple[Array, Array, Array]:
+def ridge(features: Array, *, counts: Array, means: Array, penalty: float) -> tuple[Array, Array, Array]:
     """Ridge regression on `counts: [C]` samples of each row of `features: [C, D]`, given their `means`.
 
     With `V = penalty I + sum phi phi^T`, returns each row's estimate, its `sqrt(phi^T V^-1 phi)`, and
@@ -157,7 +158,7 @@ def best_values(
         values = step.repeat(steps).reward
         leaving = hoped_leave(values)
         q = rewards + (1 - leaving) * values[successors]
-        gain = (common.state_values(q, allowed) - values).max()
+        gain = (state_values(q, allowed) - values).max()
         # A sweep lowers no value but by rounding. If it raises none by more, the sweeps are going in circles.
         rises = (values - last.values).max() > (last.values - values).max()
         goes_on = rises & (gain > _TOLERANCE * jnp.abs(values).max())
@@ -210,7 +211,7 @@ class LinearUCRL(Learner):
         check_number("learner.leave_width", self.leave_width, 0, 1e6)
         check_number("learner.min_leave", self.min_leave, 1e-6, 1)
 
-    def check_task(self, env: Any, params: Any, episodes: int) -> None:
+    def check_task(self, env: Environment, params: EnvParams, episodes: int) -> None:
         num_states, num_actions = self.model.successors.shape
         common.check_states(env, params, num_states)
         if (actual := env.action_space(params).n) != num_actions:
@@ -281,5 +282,5 @@ class LinearUCRL(Learner):
     def update(self, key: Array, state: Plan, view: ModelView) -> tuple[Plan, Report]:
         return self.update_if(True, key, state, view)
 
-    def update_if(self, due: Any, key: Array, state: Plan, view: ModelView) -> tuple[Plan, Report]:
+    def update_if(self, due: Array | bool, key: Array, state: Plan, view: ModelView) -> tuple[Plan, Report]:
         return common.renew(due, state, view, self.growth, self._solve)

@@ -1,6 +1,7 @@
 """Optimistic value iteration on a large table, in time that grows with the moves seen and not with S * S."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import Array, lax
 
 from csrl_jax.base import xla
 from csrl_jax.base.control import put
-from csrl_jax.learners.ucrl.common import state_values
+from csrl_jax.learners.planning import state_values
 
 LARGE = 2**18
 """From this many entries, a table of moves also has a list of those that are not zero."""
@@ -37,7 +38,7 @@ class Model(NamedTuple):
     samples: Array
     radius: Array
     allowed: Array
-    discount: Any
+    discount: float
 
 
 def _solve(model: Model, entries: Array, counts: Array, q: Array, horizon: int | None) -> Array:
@@ -50,7 +51,7 @@ def _solve(model: Model, entries: Array, counts: Array, q: Array, horizon: int |
     def values_of(q: Array) -> Array:
         return jnp.append(state_values(q, model.allowed), 0.0)
 
-    def hoped_for(q: Array) -> Any:
+    def hoped_for(q: Array) -> Callable[[Array], Array]:
         """A function that backs up any values under the moves that are most hopeful for those of `q`."""
         rank = jnp.argsort(jnp.argsort(-values_of(q))).astype(jnp.int32)
         pair, outcome = jnp.divmod(entries, size + 1)
@@ -87,20 +88,20 @@ def _solve(model: Model, entries: Array, counts: Array, q: Array, horizon: int |
     )[0][None]
 
 
-def solve(model: Model, seen: Any, last: Array, horizon: int | None) -> Array:
-    """The optimistic values `float[H, S, A]`, from `Counts` with edges and the `last` plan's values.
+def solve(model: Model, edges: Edges, moves: Array, last: Array, horizon: int | None) -> Array:
+    """The optimistic values `float[H, S, A]`, from the table of `moves` and the `last` plan's values.
 
     Shapes must be static, so there is a program for each of a few lengths of the list, and one of them runs.
     """
-    edges, shorter, length, q = seen.edges, -1, _SHORTEST, last
-    while shorter < len(seen.moves):
+    shorter, length, q = -1, _SHORTEST, last
+    while shorter < len(moves):
 
-        def on_prefix(_: Array, q: Array, length: int = min(length, len(seen.moves))) -> Array:
+        def on_prefix(_: Array, q: Array, length: int = min(length, len(moves))) -> Array:
             entries, q = xla.barrier((edges.entries[:length], q))
-            counts = jnp.where(jnp.arange(length) < edges.size, seen.moves[entries], 0)
+            counts = jnp.where(jnp.arange(length) < edges.size, moves[entries], 0)
             return _solve(model, entries, counts, q, horizon).astype(q.dtype)
 
         fits = (shorter < edges.size) & (edges.size <= length)
         q, shorter, length = lax.fori_loop(0, fits.astype(jnp.int32), on_prefix, q), length, length * _LONGER
-        length = length if length <= LARGE else len(seen.moves)
+        length = length if length <= LARGE else len(moves)
     return q

@@ -1,16 +1,17 @@
 """Restricted tabular UCRL (Jaksch et al., 2010; Mu et al., 2022), for any finite MDP."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import struct
+from gymnax.environments.environment import Environment, EnvParams
 from jax import Array, lax
 
 from csrl_jax.base.control import take
 from csrl_jax.base.errors import InputError, check_count, check_number
 from csrl_jax.learners.memory import Shapes, Transition
-from csrl_jax.learners.planning import ModelView
+from csrl_jax.learners.planning import ModelView, state_values
 from csrl_jax.learners.protocol import Choice, Learner, Report, Traits
 from csrl_jax.learners.ucrl import common, sparse
 from csrl_jax.learners.ucrl.common import Plan
@@ -89,7 +90,7 @@ class UCRL(Learner):
         check_number("learner.move_width", self.move_width, 0, 1e6)
         common.check_settings(self)
 
-    def check_task(self, env: Any, params: Any, episodes: int) -> None:
+    def check_task(self, env: Environment, params: EnvParams, episodes: int) -> None:
         common.check_states(env, params, self.num_states)
         limit = getattr(params, "horizon", None) or (self.horizon and params.max_steps_in_episode)
         if self.horizon != limit:
@@ -124,13 +125,13 @@ class UCRL(Learner):
         shape = (self.horizon or 1, self.num_states, shapes.num_actions)
         return common.blank_plan(shape, self.no_counts(shapes.num_actions).counts)
 
-    def at_step(self, state: Plan, step: Array | None) -> Array:
+    def at_step(self, state: Plan, step: Array | int | None) -> Array:
         """The values `float[S, A]` that `act` and `greedy` take."""
         if self.horizon is None:
             return state.q[0]
         if step is None:
             raise InputError("With a horizon, UCRL's policy depends on the step of the episode: pass `step`.")
-        return take(state.q, step)
+        return take(state.q, jnp.asarray(step))
 
     def act(self, key: Array, state: Array, obs: Array, allowed: Array) -> Choice:
         return common.choose(state, obs, allowed)
@@ -157,12 +158,16 @@ class UCRL(Learner):
         discount = self.gamma if self.horizon is None else 1.0
         if seen.edges is not None:
             return sparse.solve(
-                sparse.Model(rewards, samples, radius, allowed, discount), seen, last.q, self.horizon
+                sparse.Model(rewards, samples, radius, allowed, discount),
+                seen.edges,
+                seen.moves,
+                last.q,
+                self.horizon,
             )
         probabilities = seen.moves.reshape(*samples.shape, -1) / samples[..., None]
 
         def back_up(q: Array) -> Array:
-            values = jnp.append(common.state_values(q, allowed), 0.0)
+            values = jnp.append(state_values(q, allowed), 0.0)
             return rewards + discount * optimistic_mean(values, probabilities=probabilities, radius=radius)
 
         if self.horizon is not None:
@@ -183,7 +188,7 @@ class UCRL(Learner):
     def update(self, key: Array, state: Plan, view: ModelView) -> tuple[Plan, Report]:
         return self.update_if(True, key, state, view)
 
-    def update_if(self, due: Any, key: Array, state: Plan, view: ModelView) -> tuple[Plan, Report]:
+    def update_if(self, due: Array | bool, key: Array, state: Plan, view: ModelView) -> tuple[Plan, Report]:
         steps, before = (counts.astype(jnp.float32).sum() for counts in (view.store.counts, state.counts))
         return common.renew(
             due & (steps >= self.least_growth * before), state, view, self.growth, self._solve
