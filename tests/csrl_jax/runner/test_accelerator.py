@@ -28,7 +28,7 @@ def test_the_stack_shrinks_at_fixed_steps_and_changes_no_number(tmp_path, monkey
     advance, sizes = Program.advance, [{}, {}]
 
     def watched(self, settings, states, goals, rounds, size):
-        stage = int(np.min(states.steps[np.asarray(goals) > states.bandit.tally.uses.sum(-1)])) // 64
+        stage = int(np.min(states.steps[np.asarray(goals)[:, 0] > states.bandit.tally.uses.sum(-1)])) // 64
         assert sizes[-1].setdefault(stage, size) == size
         return advance(self, settings, states, goals, rounds, size)
 
