@@ -1,7 +1,5 @@
 """Constraint Sampling RL, and LSVI-UCB under a switch budget, in pure JAX."""
 
-from csrl_jax.agent.agent import Agent
-from csrl_jax.agent.cohort import Cohort
 from csrl_jax.base.errors import InputError, SweepWarning
 from csrl_jax.deployment import Budget
 from csrl_jax.elimination import Elimination
@@ -25,6 +23,8 @@ from csrl_jax.screening.screening import screen
 from csrl_jax.selection.balancing import RegretBalancing
 from csrl_jax.selection.randomised import Randomised
 from csrl_jax.selection.ucb import UCB, AdaptiveUCB, SlidingWindowUCB
+from csrl_jax.serving.agent import Agent
+from csrl_jax.serving.cohort import Cohort
 from csrl_jax.switching import SwitchEveryEpisode, SwitchInBatches, SwitchRarely
 
 __all__ = [

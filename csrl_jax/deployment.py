@@ -5,17 +5,15 @@ The three schedules follow the batch and rare-switch models of Wang, Zhou and Gu
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from csrl_jax.base.control import like
 from csrl_jax.base.errors import InputError, check_choice, check_count
 from csrl_jax.base.masks import masked_argmax
-from csrl_jax.selection.protocol import Selector, Tally
 
 SCHEDULES = ("uniform", "geometric", "information")
 
@@ -23,9 +21,9 @@ SCHEDULES = ("uniform", "geometric", "information")
 class TracedBudget(NamedTuple):
     """A `Budget` as whole numbers that are traced, so that all budgets share one program."""
 
-    deployments: Any
-    episodes: Any
-    schedule: Any
+    deployments: Array | np.ndarray
+    episodes: Array | np.ndarray
+    schedule: Array | np.ndarray
 
     def follows(self, schedule: str) -> Array:
         return jnp.asarray(self.schedule == SCHEDULES.index(schedule))
@@ -66,20 +64,21 @@ class Deployment(NamedTuple):
 
     Attributes:
         number: how many have been made.
-        start, until: the episodes played when it was made, and when it is expected to end.
+        until: the number of finished episodes at which it is expected to end.
         information: what had come in by its start.
         origin: `float[2]`, the episodes and the information when the first deployment ended.
         shares: `float[K]`, summing to 1.
-        uses: `int[K]`, each learner's episodes before it.
+        uses: `int[K]`, each learner's episodes that started before it.
+        is_new: its policies are still to be frozen, which is done just before they first act.
     """
 
     number: Array
-    start: Array
     until: Array
     information: Array
     origin: Array
     shares: Array
     uses: Array
+    is_new: Array
 
     def next_learner(self, key: Array, uses: Array) -> Array:
         """The learner that is furthest behind its share. `key` breaks ties."""
@@ -92,10 +91,11 @@ class Deployment(NamedTuple):
 
 def first(budget: TracedBudget, size: int) -> Deployment:
     """Equal shares. Unless the schedule is uniform, it lasts just long enough to try each learner."""
-    even, zero = jnp.asarray(budget.episodes // budget.deployments), jnp.int32(0)
+    even = jnp.asarray(budget.episodes // budget.deployments)
     until = jnp.where(budget.follows("uniform"), even, jnp.minimum(size, even))
     shares, uses = jnp.full(size, 1 / size, jnp.float32), jnp.zeros(size, jnp.int32)
-    return Deployment(zero + 1, zero, until, jnp.float32(0), jnp.ones(2, jnp.float32), shares, uses)
+    origin = jnp.ones(2, jnp.float32)
+    return Deployment(jnp.int32(1), until, jnp.float32(0), origin, shares, uses, jnp.bool(True))
 
 
 def _end(budget: TracedBudget, *, start: Array, left: Array) -> Array:
@@ -118,40 +118,19 @@ def is_due(budget: TracedBudget, current: Deployment, *, episodes: Array, inform
     return (left > 0) & jnp.where(budget.follows("information") & (current.number > 1), informed, on_time)
 
 
-def simulate_shares(
-    selector: Selector, state: Any, tally: Tally, *, active: Array, recent: Array, episodes: Array
-) -> Array:
-    """How the selector would share `episodes` if each learner went on earning its `recent` return.
-
-    A learner that was never used goes first, and is expected to do as well as the best.
-    """
-    used = tally.uses > 0
-    expected = jnp.where(used, recent, jnp.max(recent, where=used, initial=-jnp.inf))
-    expected = jnp.clip(expected, tally.low, tally.high)
-
-    def pretend(_: Array, carry: tuple[Any, Tally]) -> tuple[Any, Tally]:
-        state, tally = carry
-        k = masked_argmax(jnp.where(tally.uses == 0, jnp.inf, selector.scores(state, tally)), active)
-        tally = tally.add(k, expected[k])
-        return like((selector.observe(state, tally, k, expected[k]), tally), carry)
-
-    return (lax.fori_loop(0, episodes, pretend, (state, tally))[1].uses - tally.uses) / episodes
-
-
 def following(
     budget: TracedBudget,
     current: Deployment,
-    bandit: Any,
-    information: Array,
     share: Callable[[Array], Array],
+    *,
+    episodes: Array,
+    information: Array,
+    uses: Array,
 ) -> Deployment:
-    """The deployment that replaces `current`, given the `Bandit`. `share` divides its number of episodes."""
-    start = bandit.episodes
+    """The deployment that replaces `current` after `episodes`. `share` divides its number of episodes."""
     # Under `vmap`, this also serves runs that have no deployment left.
-    until = _end(
-        budget, start=jnp.maximum(start, 1), left=jnp.maximum(budget.deployments - current.number, 1)
-    )
-    origin = jnp.where(current.number == 1, jnp.array([start, information], jnp.float32), current.origin)
-    return Deployment(
-        current.number + 1, start, until, information, origin, share(until - start), bandit.tally.uses
-    )
+    left = jnp.maximum(budget.deployments - current.number, 1)
+    until = _end(budget, start=jnp.maximum(episodes, 1), left=left)
+    origin = jnp.where(current.number == 1, jnp.array([episodes, information], jnp.float32), current.origin)
+    shares = share(until - episodes)
+    return Deployment(current.number + 1, until, information, origin, shares, uses, jnp.bool(True))

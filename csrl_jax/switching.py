@@ -58,7 +58,8 @@ class SwitchEveryEpisode:
         pass
 
     def due(self, progress: Progress) -> Array:
-        return jnp.bool(True)
+        """Episodes that start together share a policy."""
+        return (progress.episodes > progress.last_switch) | (progress.growth > 0).any()
 
 
 @struct.dataclass

@@ -8,17 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from csrl_jax import selection
 from csrl_jax.base import contexts
+from csrl_jax.base.control import first
 from csrl_jax.base.errors import SweepWarning
 from csrl_jax.learners import Learner
 from csrl_jax.learners.protocol import actor_of, blank_report, is_shared
-from csrl_jax.loop.episodes import Episodes
+from csrl_jax.loop.algorithm import Algorithm
 from csrl_jax.loop.methods import Method, defaults, fill, make_settings
 from csrl_jax.loop.problem import Problem
+from csrl_jax.loop.simulator import Simulator
 from csrl_jax.rules.rule import top_actions
 from csrl_jax.rules.sets import restrictions
 from csrl_jax.runner.sweep import sweep
+from csrl_jax.selection.protocol import Selector, Situation, choose, empty_tally, with_defaults
 from envs_jax import tabular
 
 __all__ = ["check_learner", "check_selector"]
@@ -68,7 +70,7 @@ def check_learner(learner: Learner, env: Any = None, env_params: Any = None) -> 
     rules = restrictions(late=lambda _: actions > 0, first=top_actions(lambda _: -jnp.asarray(actions)))
     settings = make_settings(fill(Method(learner=learner), defaults()), 0, None)
     problem = problem.seen_by(learner)
-    _check_methods(Episodes.of(problem, jax.device_put(settings), rules, problem.shapes(rules)))
+    _check_methods(Simulator(Algorithm(jax.device_put(settings), problem, rules, problem.shapes(rules)), 1))
 
     def run(episodes: int, **options: Any) -> np.ndarray:
         given = {"env_params": env_params, "learner": learner, "methods": ["csrl"], "progress": False}
@@ -80,15 +82,16 @@ def check_learner(learner: Learner, env: Any = None, env_params: Any = None) -> 
     with tempfile.TemporaryDirectory() as out:
         run(_EPISODES // 2, out=out)
         _require(run(_EPISODES, out=out) == run(_EPISODES), "A resumed run differs from an unbroken one.")
-    run(_EPISODES, batch=1)
+    run(_EPISODES, batch=1, parallel=2)
 
 
-def _check_methods(loop: Episodes) -> None:
+def _check_methods(loop: Simulator) -> None:
     algorithm, key, k = loop.algorithm, jax.random.key(0), jnp.int32(0)
-    learner, state = algorithm.learner, jax.jit(lambda: loop.start(loop.reset(k)))()
-    member = jax.tree.map(lambda x: x[0], state.learners.states)
+    learner, state = algorithm.learner, jax.jit(loop.init)()
+    member = first(state.learners.states)
     actor = actor_of(learner, state.learners.states, k)
-    store = jax.jit(lambda: loop.step(actor, state.bandit, state.world, state.store, k, jnp.bool(True))[1])()
+    given = *state.slots[:2], state.store, k, jnp.ones(1, bool)
+    store = jax.jit(lambda: loop.step(loop.policy(state), *given)[-1])()
 
     whose = state.bandit.active if is_shared(learner) else k
 
@@ -109,8 +112,8 @@ def _check_methods(loop: Episodes) -> None:
     unchanged = jax.tree.map(np.array_equal, jax.jit(update)(False)[0], member)
     _require(jax.tree.leaves(unchanged), "`update_if` changes the state when no update is due.")
 
-    rng, obs = np.random.default_rng(0), loop.problem.perceive(state.world.obs)
-    size, now = loop.problem.num_actions, learner.at_step(actor, k)
+    rng, obs = np.random.default_rng(0), algorithm.problem.perceive(first(state.slots.worlds.seen.obs))
+    size, now = algorithm.problem.num_actions, learner.at_step(actor, k)
     masks = (rng.random((64, size)) < 0.3) | np.eye(size, dtype=bool)[rng.integers(size, size=64)]
 
     def decide(key: Any, allowed: Any) -> dict[str, Any]:
@@ -124,27 +127,28 @@ def _check_methods(loop: Episodes) -> None:
         _require((taken >= 0) & (taken < size), f"`{method}` took an action that does not exist.")
 
 
-def check_selector(selector: selection.Selector) -> None:
+def check_selector(selector: Selector) -> None:
     """Check that a selector keeps to its protocol, under `jit` and `vmap`.
 
     It must keep the shapes of its state, give one score per learner that is never NaN, and come to
     favour the best of three learners whose mean returns are 0.1, 0.9 and 0.5.
     """
-    selector, size = _traced(selector), 3
-    start = selector.init(size), selection.empty_tally(size, jnp.array([0.0, 1.0]))
+    selector, size = with_defaults(_traced(selector)), 3
+    start = selector.init(size), empty_tally(size, jnp.array([0.0, 1.0])), jnp.zeros(size)
 
     def episode(carry: Any, key: Any) -> Any:
-        state, tally = carry
+        (state, tally, recent), active, keys = carry, jnp.ones(size, bool), jax.random.split(key)
+        state = selector.prepare(state, Situation(active, recent, True, False, False))
         scores = selector.scores(state, tally)
         _require(
             jnp.shape(scores) == (size,), f"`scores` must have shape ({size},), not {jnp.shape(scores)}."
         )
-        k = selection.choose(key, scores=scores, count=tally.uses, active=jnp.ones(size, bool))
-        value = jnp.array([0.1, 0.9, 0.5])[k] + jax.random.uniform(key, minval=-0.1, maxval=0.1)
-        tally = tally.add(k, value)
-        after = selector.observe(state, tally, k, value)
+        draw = selector.draw(keys[0], state, choose(keys[0], scores=scores, tally=tally, active=active))
+        value = jnp.array([0.1, 0.9, 0.5])[draw.arm] + jax.random.uniform(keys[1], minval=-0.1, maxval=0.1)
+        tally = tally.add(draw.arm, value)
+        after, recent = selector.credit(state, tally, recent, draw, value)
         _require(_types(after) == _types(state), f"`observe` turns {_types(state)} into {_types(after)}.")
-        return (after, tally), (k, jnp.isnan(scores).any() & (carry[1].uses > 0).all())
+        return (after, tally, recent), (draw.arm, jnp.isnan(scores).any() & (carry[1].uses > 0).all())
 
     keys = jax.random.split(jax.random.key(0), (4, 600))
     chosen, is_nan = jax.jit(jax.vmap(lambda keys: jax.lax.scan(episode, start, keys)[1]))(keys)

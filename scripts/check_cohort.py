@@ -69,6 +69,30 @@ def under_a_budget(seeds: int) -> None:
         print(f"{label}: cohort {_mean(a)}, one at a time {_mean(b)}, difference {lead}", flush=True)
 
 
+def daily_study(seed: int, days: int = 90, people: int = 200) -> tuple[csrl.Cohort, np.ndarray]:
+    """All start on one day, with no rules, in episodes of 90 days. Gives each day's mean regret per decision.
+
+    A message adds 0.5 x1 to the outcome, a call adds 0.8 x2 - 0.2, and the noise's standard deviation is 1.
+    The four measurements are standard normal, and keep 0.8 of themselves each day.
+    """
+    rng, names, regrets = np.random.default_rng(seed), list(range(people)), []
+    cohort = csrl.Cohort(np.zeros(4), ["nothing", "message", "call"], gamma=0.5, seed=seed)
+    x = rng.normal(size=(people, 4))
+    for day in range(days):
+        effects = np.stack([np.zeros(people), 0.5 * x[:, 1], 0.8 * x[:, 2] - 0.2], axis=1)
+        earned = effects[names, cohort.act(x, episode=names)]
+        regrets.append((effects.max(1) - earned).mean())
+        reward, x = 0.5 * x[:, 3] + earned + rng.normal(size=people), 0.8 * x + 0.6 * rng.normal(size=x.shape)
+        cohort.observe(x, reward, truncated=day == 89, episode=names)
+    return cohort, np.array(regrets)
+
+
+def day_by_day(seeds: int) -> None:
+    regrets = np.array([daily_study(seed)[1] for seed in range(seeds)])
+    for day in (1, 5, 15, 45, 90):
+        print(f"Regret per decision on day {day}: {_mean(regrets[:, day - 1])}", flush=True)
+
+
 def after_a_warm_start(seeds: int) -> None:
     """ICU-Sepsis: the exact value of the cohort's policy before and after 2,000 live episodes."""
     problem = problems.icu_sepsis()
@@ -169,8 +193,9 @@ def main(
     seeds: Annotated[int, typer.Option(min=2, help="Per study of learning.")] = 10,
     times: Annotated[int, typer.Option(min=1, help="How often to kill the cohort.")] = 100,
 ) -> None:
-    """Run the studies budget, warm-start and kills."""
+    """Run the studies daily, budget, warm-start and kills."""
     studies = {
+        "daily": lambda: day_by_day(seeds),
         "budget": lambda: under_a_budget(seeds),
         "warm-start": lambda: after_a_warm_start(seeds),
         "kills": lambda: print("{:,} records acknowledged, {} lost, {} stored twice".format(*kills(times))),

@@ -38,6 +38,7 @@ def main(
     studies: Annotated[int, typer.Option(min=1, help="Studies per case, selector and size.")] = 1000,
     runs: Annotated[int, typer.Option(min=1, help="Runs per case and selector to deal them from.")] = 2500,
     seed: Annotated[int, typer.Option(min=0, help="Of the simulation.")] = 0,
+    parallel: Annotated[int, typer.Option(min=1, help="Episodes that start together.")] = 1,
     case: Annotated[list[str] | None, typer.Option(help="Only this case. May be repeated.")] = None,
     selector: Annotated[list[str] | None, typer.Option(help="Only this selector. May be repeated.")] = None,
 ) -> None:
@@ -53,7 +54,7 @@ def main(
     for name in dict.fromkeys(case or CASES):
         print(f"Simulating: {name}", file=sys.stderr)
         own_seed = zlib.crc32(f"{seed} {name}".encode())
-        found = measure(CASES[name], selectors, studies=studies, runs=runs, seed=own_seed)
+        found = measure(CASES[name], selectors, studies=studies, runs=runs, seed=own_seed, parallel=parallel)
         rows += [{"case": name, **each._asdict()} for each in found]
     rates = pd.DataFrame(rows).assign(judged=lambda frame: frame["helpful"] + frame["harmful"])
     idle = rates["case"].isin(list(NO_EFFECT))

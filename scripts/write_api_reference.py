@@ -11,7 +11,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import csrl_jax
 from csrl_jax import exact, learners, testing
-from csrl_jax.agent.core import Core
 from csrl_jax.logs.log import Log
 from csrl_jax.policy.greedy import Policy
 from csrl_jax.runner.monitor import Update
@@ -19,6 +18,7 @@ from csrl_jax.runner.result import SweepResult
 from csrl_jax.screening.screening import Screening
 from csrl_jax.screening.tree import Tree
 from csrl_jax.selection import Selector, Tally
+from csrl_jax.serving.core import Core
 from scripts.flags import run_script
 
 PATH = Path(__file__).parents[1] / "docs" / "reference" / "api.md"

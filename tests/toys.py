@@ -10,13 +10,13 @@ from flax import struct
 from gymnax.environments import environment, spaces
 
 import csrl_jax as csrl
-from csrl_jax import selection
 from csrl_jax.base.masks import masked_argmax, pack
 from csrl_jax.learners import Learner, Shapes, Traits
 from csrl_jax.learners.auto.scales import ValueScale
 from csrl_jax.learners.planning import ModelView
 from csrl_jax.learners.protocol import Choice, Report
 from csrl_jax.learners.replay import Replay, SharedBatch
+from csrl_jax.selection.protocol import empty_tally
 
 S, A, LIMIT, GAMMA, RANGE = 7, 4, 6, 0.5, (-2.0, 10.0)
 _rng = np.random.default_rng(3)
@@ -127,7 +127,7 @@ class Shop(environment.Environment):
 
 
 def tally_of(returns, return_range=(0.0, 10.0)):
-    tally = selection.empty_tally(len(returns), jnp.array(return_range))
+    tally = empty_tally(len(returns), jnp.array(return_range))
     for k, values in enumerate(returns):
         for value in values:
             tally = tally.add(k, jnp.float32(value))

@@ -1,5 +1,6 @@
 """Choosing among pytrees and their members."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import jax
@@ -37,3 +38,18 @@ def put(stack: T, index: Array, member: T) -> T:
     return jax.tree.map(
         lambda x, y: lax.dynamic_update_index_in_dim(x, y, index, 0), stack, like(member, stack)
     )
+
+
+def first(stack: T) -> T:
+    return jax.tree.map(lambda x: x[0], stack)
+
+
+def stack_of_one(member: T) -> T:
+    return jax.tree.map(lambda x: jnp.asarray(x)[None], member)
+
+
+def each(function: Callable[..., T], *stacks: object) -> T:
+    """`function` of each member. A single one is spared `vmap`, which turns slices into gathers."""
+    if len(jax.tree.leaves(stacks)[0]) == 1:
+        return stack_of_one(function(*first(stacks)))
+    return jax.vmap(function)(*stacks)

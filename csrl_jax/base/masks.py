@@ -57,3 +57,15 @@ def unpack(words: Array, size: int) -> Array:
     """The inverse of `pack`: `uint32[..., W] -> bool[..., size]`."""
     bits = (words[..., None] >> jnp.arange(min(size, 32), dtype=jnp.uint32)) & 1
     return bits.reshape(*words.shape[:-1], -1)[..., :size].astype(bool)
+
+
+def rank(mask: Array) -> Array:
+    """`bool[N] -> int[N]`: how many entries before each are true."""
+    return jnp.cumsum(mask, dtype=jnp.int32) - mask
+
+
+def leading(mask: Array) -> Array:
+    """`bool[N] -> int[N]`: the places of the true entries in order, and then those of the others."""
+    places, before = jnp.arange(len(mask), dtype=jnp.int32), rank(mask)
+    goes_to = jnp.where(mask, before, mask.sum(dtype=jnp.int32) + places - before)
+    return places.at[goes_to].set(places, unique_indices=True, mode="promise_in_bounds")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -24,7 +25,7 @@ class RowFormat:
 
     layout: Any
 
-    @property
+    @cached_property
     def width(self) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(self.layout))
 
@@ -52,3 +53,28 @@ class RowFormat:
         part = RowFormat(tuple(getattr(self.layout, name) for name in names))
         start = jax.tree.leaves(getattr(self.columns, names[0]))[0]
         return part.decode(rows.at[slots, start : start + part.width].get(mode="promise_in_bounds"))
+
+    def pack(self, records: Any) -> np.ndarray:
+        """`encode` on the host, for N stacked records: `uint32[N, width]`."""
+        leaves = jax.tree.leaves(records)
+        words = [
+            x.astype(kind).view(np.uint32).reshape(len(x), size)
+            for x, (kind, size) in zip(leaves, self._kinds, strict=True)
+        ]
+        return np.concatenate(words, axis=1)
+
+    def unpack(self, words: np.ndarray) -> Any:
+        """`decode` on the host."""
+        specs, tree = jax.tree.flatten(self.layout)
+        parts = np.split(words, np.cumsum([x.size for x in specs[:-1]]), axis=1)
+        return jax.tree.unflatten(
+            tree,
+            [
+                part.view(kind).astype(x.dtype).reshape(len(words), *x.shape)
+                for part, (kind, _), x in zip(parts, self._kinds, specs, strict=True)
+            ],
+        )
+
+    @cached_property
+    def _kinds(self) -> list[tuple[np.dtype, int]]:
+        return [(np.dtype(_word_type(x.dtype)), x.size) for x in jax.tree.leaves(self.layout)]

@@ -2,27 +2,27 @@
 
 The host waits for the device at every test of a `while` or a `cond`, so work that is not due is
 masked rather than skipped. Only the learners that have something to learn are in the stack that is
-trained. Its size is fixed during a *stage* of `STAGE_STEPS` steps, and `stack_size` gives it.
+trained. Its size is fixed during a *stage* of `STAGE_STEPS` steps per slot, and `stack_size` gives it.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from chex import ArrayTree
 from jax import Array, lax
 
 from csrl_jax.base import xla
-from csrl_jax.base.control import like, put, select, take
-from csrl_jax.learners.protocol import actor_of, is_shared
-from csrl_jax.loop import budget
-from csrl_jax.loop.episodes import Episodes
+from csrl_jax.base.control import like, put, select, stack_of_one, take
+from csrl_jax.learners.protocol import Learner, Report, is_shared
+from csrl_jax.loop.algorithm import Batches, Policy
 from csrl_jax.loop.problem import Problem
-from csrl_jax.loop.state import LOG_SIZE, NEVER, Learners, Record, Settings, State, Status
+from csrl_jax.loop.simulator import LOG_SIZE, Simulator
+from csrl_jax.loop.state import NEVER, Learners, Settings, State, Status
 from csrl_jax.rules.sets import Restrictions
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ def stack_sizes(settings: Settings, rules: Restrictions) -> tuple[int, ...]:
     return (largest, *(size for size in powers if least <= size <= 2 * largest / 3))
 
 
-def stage(steps: Any, parallel: int = 1) -> Any:
+def stage(steps: Any, parallel: int) -> Any:
     return (steps.astype(np.uint32) // np.uint32(parallel) // STAGE_STEPS).astype(np.int32)
 
 
@@ -73,160 +73,179 @@ def _anywhere(condition: Array) -> Array:
     return lax.pmax(condition.astype(jnp.int32), RUNS) > 0
 
 
-def _when(live: Array, condition: Array, function: Callable[[T], T], operand: T) -> T:
-    """Skip rare and costly work unless a live run needs it, at the price of a wait."""
-    wanted = live & condition
-    return lax.cond(_anywhere(wanted), lambda x: select(wanted, function(x), x), lambda x: x, operand)
-
-
 @dataclass(frozen=True, eq=False)
-class _Chunk:
-    """One chunk of one run. In its states, `learners.states` holds only the `members: int[M]`."""
+class _Masking:
+    """The `Device` that masks. Its stack holds only the learners `members: int[M]`.
 
-    episodes: Episodes
+    Attributes:
+        singly: at most one learner is due at a time.
+        wanted: false if the run will not use what `when` gives.
+    """
+
     members: Array
-    first: State
-    goal: Array
-    limit: Array
+    singly: bool
+    wanted: Array | bool = True
 
-    def is_live(self, state: State) -> Array:
-        live = (state.status == Status.HEALTHY) & (state.bandit.episodes < self.goal)
-        live &= (self.limit < 0) | (state.steps < self.limit)
-        return (
-            live if self.episodes.algorithm.plans else live & (stage(state.steps) == stage(self.first.steps))
-        )
+    def when(self, condition: Array, function: Callable[[T], T], operand: T) -> T:
+        """Skip rare and costly work unless a run needs it, at the price of a wait."""
+        wanted = self.wanted & condition
+        return lax.cond(_anywhere(wanted), lambda x: select(wanted, function(x), x), lambda x: x, operand)
 
-    def _actor(self, state: State) -> Any:
-        """A learner with a single action is not in the stack, and takes that action with any weights."""
-        learner, k = self.episodes.algorithm.learner, state.bandit.chosen
-        if state.copies is not None:
-            return actor_of(learner, state.copies, k)
-        return actor_of(
-            learner, state.learners.states, k if is_shared(learner) else jnp.argmax(self.members == k)
-        )
+    def turns(self, count: Array) -> Array:
+        return lax.pmax(count, RUNS)
 
-    def _train(self, due: Array, draw: Callable[[Array], tuple[Array, Any]], learners: Learners) -> Learners:
-        algorithm = self.episodes.algorithm
+    def update(self, due: Array, function: Callable[[T], T], stack: T) -> T:
+        return select(due, jax.vmap(function)(stack), stack)
 
-        def update(k: Array, state: Any) -> tuple[Any, Any]:
-            key, batch = draw(k)
-            state, report = algorithm.learner.update_if(due[k], key, state, batch)
-            return state, like(report, take(learners.reports, k))
+    def train(self, learner: Learner, due: Array, batches: Batches, learners: Learners) -> Learners:
+        def update(k: Array, state: ArrayTree) -> tuple[ArrayTree, Report]:
+            key, batch = batches(k)
+            state, report = learner.update_if(due[k], key, state, batch)
+            return state, like(report, learners.reports)
 
-        if algorithm.plans and not algorithm.settings.budget:  # only the chosen planner can be due
+        if self.singly:
             k = jnp.argmax(due).astype(jnp.int32)
             state, report = update(k, take(learners.states, k))
-            states, reports = put(learners.states, k, state), jax.tree.map(lambda x: x[None], report)
+            states, reports = put(learners.states, k, state), stack_of_one(report)
         else:
             states, reports = jax.vmap(update)(self.members, learners.states)
             slots = jnp.argmax(jnp.arange(len(due))[:, None] == self.members, axis=1)
             reports = jax.tree.map(lambda x: x[slots], reports)
         return Learners(states, select(due, reports, learners.reports))
 
+    def freeze(self, due: Array, learners: Learners, copies: T) -> T:
+        def copy(_: Array, copies: T) -> T:
+            places = jnp.where(due[self.members], self.members, len(due))
+            return jax.tree.map(lambda x, y: x.at[places].set(y, mode="drop"), copies, learners.states)
+
+        return lax.fori_loop(0, _anywhere(due.any()).astype(jnp.int32), copy, copies)
+
+
+@dataclass(frozen=True, eq=False)
+class _Chunk:
+    """One chunk of one run, which started from the state `first`."""
+
+    simulator: Simulator
+    device: _Masking
+    first: State
+    goal: Array
+
+    def is_live(self, state: State) -> Array:
+        simulator, counted = self.simulator, state.bandit.episodes - self.first.bandit.episodes
+        live = simulator.is_short(state, self.goal) & (counted < LOG_SIZE)
+        if simulator.algorithm.plans:
+            return live
+        return live & (stage(state.steps, simulator.parallel) == stage(self.first.steps, simulator.parallel))
+
     def _learn(self, state: State) -> State:
-        algorithm, steps = self.episodes.algorithm, state.steps
-        now = self.is_live(state) & algorithm.is_update_time(steps=steps, length=state.world.episode.steps)
-        learners, store = algorithm.learn(self._train, state.bandit, state.learners, state.store, steps, now)
-        return state._replace(learners=learners, store=store)
+        simulator = self.simulator
+        now = self.is_live(state) | simulator.is_behind(state, self.goal)
+        bursts = math.ceil(simulator.parallel / simulator.algorithm.learner.traits.train_every)
+        return simulator.learn(self.device, state, self.goal, now, bursts)
 
-    def _freeze(self, state: State, live: Array) -> State:
-        """As a deployment starts, copy the learners that will act in it. The originals train on."""
-        if state.copies is None:
-            return state
-        deployed = self.episodes.algorithm.in_stack(budget.deployed(state.bandit))
-        due = (live & (state.world.episode.steps == 0) & deployed)[self.members]
-
-        def copy(_: Array, copies: Any) -> Any:
-            places = jnp.where(due, self.members, len(state.bandit.active))
-            return jax.tree.map(lambda x, y: x.at[places].set(y, mode="drop"), copies, state.learners.states)
-
-        return state._replace(
-            copies=lax.fori_loop(0, _anywhere(due.any()).astype(jnp.int32), copy, state.copies)
+    def _step(self, state: State, policy: Policy, live: Array) -> State:
+        simulator, slots = self.simulator, state.slots
+        wanted = live & simulator.wanted(state, self.goal) if simulator.parallel > 1 else live[None]
+        moves = wanted & ~slots.worlds.last & ~(wanted & simulator.stuck(slots.worlds)).any()
+        before = slots.episodes, slots.worlds
+        *after, store = simulator.step(policy, *before, state.store, state.steps, moves)
+        episodes, worlds = select(moves, tuple(after), before)
+        slots, steps = (
+            slots._replace(episodes=episodes, worlds=worlds),
+            state.steps + moves.sum(dtype=jnp.int32),
         )
+        return simulator.diagnosed(state._replace(slots=slots, store=store, steps=steps), wanted)
 
-    def _step(self, state: State, actor: Any, live: Array) -> State:
-        episodes, before = self.episodes, state.world
-        live &= ~before.last & ~episodes.is_stuck(before)
-        world, store = episodes.step(actor, state.bandit, before, state.store, state.steps, live)
-        state = state._replace(world=select(live, world, before), store=store, steps=state.steps + live)
-        return state._replace(status=episodes.diagnose(state))
-
-    def _finish(self, state: State, log: Array, actor: Any) -> tuple[State, Array]:
-        """If the episode has ended, conclude it and start the next."""
-        ended = state.world.last & (state.status == Status.HEALTHY)
-        bandit, row = self.episodes.conclude(partial(_when, ended), state, actor)
-        log = put(log, state.bandit.episodes - self.first.bandit.episodes, row)
-        following = self.episodes.reset(state.bandit.episodes + 1, state.world), bandit
+    def _finish(self, state: State, log: Array, policy: Policy) -> tuple[State, Array]:
+        """Conclude the episodes that have ended, and start the next."""
+        simulator, before = self.simulator, self.first.bandit.episodes
+        if simulator.parallel > 1:
+            return simulator.follow_all(self.device, state, log, before)
+        ended = state.slots.worlds.last[0] & (state.status == Status.HEALTHY)
+        *following, row = simulator.follow_one(replace(self.device, wanted=ended), state, policy)
+        log = put(log, state.bandit.episodes - before, row)
         # Once all that reads the old arrays is done, the selection overwrites them without a copy.
         ended, following, log, current, store = xla.barrier(
-            (ended, following, log, (state.world, state.bandit), state.store)
+            (ended, following, log, [state.bandit, state.slots], state.store)
         )
-        world, bandit = select(ended, following, current)
-        return state._replace(world=world, bandit=bandit, store=store), log
+        bandit, slots = select(ended, following, current)
+        return state._replace(bandit=bandit, slots=slots, store=store), log
 
     def deep_round(self, state: State, log: Array) -> tuple[State, Array]:
-        """A burst of updates, then the steps up to the next. A run that is out of phase sits some out."""
-        period = self.episodes.algorithm.learner.traits.train_every
-        late = finishes_late(self.episodes.problem, period)
+        """The bursts that are owed, then the steps up to the next. A run that gets there early waits."""
+        simulator, algorithm = self.simulator, self.simulator.algorithm
+        period = algorithm.learner.traits.train_every
+        late = simulator.parallel == 1 and finishes_late(algorithm.problem, period)
 
-        def step(carry: tuple[State, Array], phase: Array) -> tuple[tuple[State, Array], None]:
+        def step(_: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
             state, log = carry
-            live = self.is_live(state) & (state.steps % period == phase)
-            state = self._freeze(state, live)
-            actor = self._actor(state)
-            state = self._step(state, actor, live)
-            return ((state, log) if late else self._finish(state, log, actor)), None
+            live = self.is_live(state) & ~state.is_owed
+            state = algorithm.deploy(self.device, state, live)
+            policy = simulator.policy(state)
+            state = self._step(state, policy, live)
+            return (state, log) if late else self._finish(state, log, policy)
 
-        state, log = lax.scan(step, (self._learn(state), log), jnp.arange(period, dtype=jnp.int32))[0]
-        return self._finish(state, log, self._actor(state)) if late else (state, log)
+        state, log = lax.fori_loop(0, math.ceil(period / simulator.parallel), step, (self._learn(state), log))
+        return self._finish(state, log, simulator.policy(state)) if late else (state, log)
 
     def planner_round(self, state: State, log: Array) -> tuple[State, Array]:
-        """Plan if an episode starts, then take some steps. A run whose episode ends sits the rest out."""
-        state = self._learn(state)
-        actor, horizon = self._actor(state), self.episodes.algorithm.learner.traits.horizon
-        length = min(horizon or _STEPS_PER_TEST, _STEPS_PER_TEST)
-        state = lax.fori_loop(0, length, lambda _, x: self._step(x, actor, self.is_live(x)), state)
-        return self._finish(state, log, actor)
+        """Plan if it is time, then take some steps. A run whose episode ends sits the rest out."""
+        simulator, algorithm = self.simulator, self.simulator.algorithm
+        now = self.is_live(state) | simulator.is_behind(state, self.goal)
+        state = algorithm.deploy(self.device, self._learn(state), now)
+        policy, length = simulator.policy(state), planner_steps(algorithm.learner, simulator.parallel)
+        state = lax.fori_loop(0, length, lambda _, x: self._step(x, policy, self.is_live(x)), state)
+        return self._finish(state, log, policy)
 
 
-def run(episodes: Episodes, size: int, state: State, goal: Array, rounds: Array) -> tuple[State, Array]:
-    """Go on for about `rounds` rounds, to the stage's end, or until `goal: int[2]`, episodes or steps in all.
+def planner_steps(learner: Learner, parallel: int) -> int:
+    """Of each slot, in a planner's round."""
+    return min(learner.traits.horizon or _STEPS_PER_TEST, _STEPS_PER_TEST) if parallel == 1 else 1
+
+
+def rounds_per_test(learner: Learner, parallel: int) -> int:
+    """The rounds between two tests of whether a chunk is over, each of which makes the host wait."""
+    return (
+        1 if learner.traits.plans else math.ceil(_STEPS_PER_TEST / max(learner.traits.train_every, parallel))
+    )
+
+
+def run(simulator: Simulator, size: int, state: State, goal: Array, rounds: Array) -> tuple[State, Array]:
+    """Go on for about `rounds` rounds, to the stage's end, or until the `goal` is reached.
 
     It must be under `vmap(axis_name=RUNS)`. `size` is the stack's. Returns the new state and a log,
-    whose first rows are the records of the episodes that ended.
+    whose first rows are the records of the episodes that were counted.
     """
-    algorithm, stack, current = episodes.algorithm, state.learners.states, stage(state.steps)
-    count, period = len(state.learners.reports.loss), algorithm.learner.traits.train_every
+    algorithm, stack, parallel = simulator.algorithm, state.learners.states, simulator.parallel
+    count, current = len(state.learners.reports.loss), stage(state.steps, parallel)
     retired = jnp.where(algorithm.restrictions.single_action, 0, state.retired)  # as in a migrated state
     members = jnp.arange(count) if size == count else jnp.argsort(retired <= current, stable=True)[:size]
-    chunk = _Chunk(
-        episodes,
-        members.astype(jnp.int32),
-        state,
-        jnp.minimum(goal[0], state.bandit.episodes + LOG_SIZE),
-        goal[1],
-    )
+    if size < count:  # a learner with a single action is left out, and takes that action with any weights
+        simulator = replace(simulator, place=lambda k: jnp.argmax(members == k))
+    singly = algorithm.plans and not algorithm.settings.budget and parallel == 1
+    chunk = _Chunk(simulator, _Masking(members.astype(jnp.int32), singly), state, goal)
     one_round = chunk.planner_round if algorithm.plans else chunk.deep_round
-    rounds_per_test = 1 if algorithm.plans else math.ceil(_STEPS_PER_TEST / period)
+    turns = rounds_per_test(algorithm.learner, parallel)
 
-    def with_stack(state: State, states: Any) -> State:
+    def with_stack(state: State, states: ArrayTree) -> State:
         return state._replace(learners=state.learners._replace(states=states))
 
+    def goes_on(carry: tuple[State, Array, Array]) -> Array:
+        return _anywhere((chunk.is_live(carry[0]) & (carry[2] > 0)) | simulator.is_behind(carry[0], goal))
+
     def several(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
-        state, log = lax.fori_loop(0, rounds_per_test, lambda _, x: one_round(*x), carry[:2])
-        return state, log, carry[2] - rounds_per_test
+        state, log = lax.fori_loop(0, turns, lambda _, x: one_round(*x), carry[:2])
+        return state, log, carry[2] - turns
 
     if size < count:
         state = with_stack(state, jax.tree.map(lambda x: x[members], stack))
-    state, log, _ = lax.while_loop(
-        lambda carry: _anywhere(chunk.is_live(carry[0])) & (carry[2] > 0),
-        several,
-        (state, Record.empty_log(len(algorithm.restrictions), algorithm.settings), rounds),
-    )
+    state, log, _ = lax.while_loop(goes_on, several, (state, simulator.empty_log(), rounds))
     if size < count:
         trained = state.learners.states
         state = with_stack(
             state, jax.tree.map(lambda x, y: x.at[members].set(y, unique_indices=True), stack, trained)
         )
-    dropped = ~state.bandit.active & (retired == NEVER)
+    # A dropped rule's open episodes still need its weights, unless they act through copies.
+    unused = (state.bandit.tally.open == 0) | (state.copies is not None)
+    dropped = ~state.bandit.active & unused & (retired == NEVER)
     return state._replace(retired=jnp.where(dropped, current + 1, retired)), log

@@ -1,33 +1,30 @@
 """The CPU driver: one run alone on a core, which skips all work that is not due.
 
-A round is: learn if it is time, then step until the episode ends or the next update is due.
+A round is: learn if it is time, then step until an episode ends or the next update is due.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
+from chex import ArrayTree
 from jax import Array, lax
 
-from csrl_jax.base.control import put, take
+from csrl_jax.base.control import put, select, take
+from csrl_jax.base.masks import leading
 from csrl_jax.base.xla import as_one_kernel
-from csrl_jax.learners.protocol import actor_of, update_in_stack
-from csrl_jax.loop import budget
-from csrl_jax.loop.episodes import Episodes
-from csrl_jax.loop.state import LOG_SIZE, Bandit, Learners, Record, State, Status, World
+from csrl_jax.learners.protocol import Learner, update_in_stack
+from csrl_jax.loop.algorithm import Algorithm, Batches
+from csrl_jax.loop.simulator import LOG_SIZE, Simulator
+from csrl_jax.loop.state import Episode, Learners, State, Status, World
 
 T = TypeVar("T")
+_Stepping = tuple[Episode, World, ArrayTree, Array, Array]
 _LONGEST_ROUND = 4096
 """A planner's round ends after this many steps, so that an endless episode can be interrupted."""
 
 
-def when(condition: Array, function: Callable[[T], T], operand: T) -> T:
-    """`function(operand)` if `condition`, else `operand`. It may copy: keep `operand` small."""
-    return lax.cond(condition, function, lambda same: same, operand)
-
-
-def for_each(due: Array, function: Callable[[Array, T], T], stack: T) -> T:
+def _for_each(due: Array, function: Callable[[Array, T], T], stack: T) -> T:
     """Apply `function(k, stack)` for each k that is `due: bool[K]`, in turn and in place."""
     if len(due) == 1:
         return lax.fori_loop(0, due[0].astype(jnp.int32), lambda _, x: function(jnp.int32(0), x), stack)
@@ -35,109 +32,109 @@ def for_each(due: Array, function: Callable[[Array, T], T], stack: T) -> T:
     return lax.fori_loop(0, rank[-1], lambda i, x: function(jnp.sum(rank <= i, dtype=jnp.int32), x), stack)
 
 
-@dataclass(frozen=True, eq=False)
-class Driver:
-    episodes: Episodes
+class Core:
+    """The `Device` that skips."""
 
-    def _compiled(self, function: Callable[[T], Any]) -> Callable[[T], Any]:
-        """Where steps are so small that launching kernels would cost more than running them, one kernel."""
-        traits = self.episodes.algorithm.learner.traits
-        return as_one_kernel(function) if traits.plans and traits.states is not None else function
+    def when(self, condition: Array, function: Callable[[T], T], operand: T) -> T:
+        return lax.cond(condition, function, lambda same: same, operand)
 
-    def train(self, due: Array, draw: Callable[[Array], tuple[Array, Any]], learners: Learners) -> Learners:
-        learner = self.episodes.algorithm.learner
+    def turns(self, count: Array) -> Array:
+        return count
 
+    def update(self, due: Array, function: Callable[[T], T], stack: T) -> T:
+        order = leading(due)
+
+        def one(i: Array, stack: T) -> T:
+            return put(stack, order[i], function(take(stack, order[i])))
+
+        return lax.fori_loop(0, due.sum(), one, stack)
+
+    def train(self, learner: Learner, due: Array, batches: Batches, learners: Learners) -> Learners:
         def update(k: Array, old: Learners) -> Learners:
-            key, batch = draw(k)
+            key, batch = batches(k)
             states, report = update_in_stack(learner, key, old.states, k, batch)
             return Learners(states, put(old.reports, k, report))
 
-        return for_each(due, update, learners)
+        return _for_each(due, update, learners)
 
-    def freeze(self, bandit: Bandit, learners: Learners, copies: Any, episode_starts: Array) -> Any:
-        """As a deployment starts, copy the learners that will act in it. The originals train on."""
-        if copies is None:
-            return None
-        due = episode_starts & self.episodes.algorithm.in_stack(budget.deployed(bandit))
-        return for_each(due, lambda k, old: put(old, k, take(learners.states, k)), copies)
+    def freeze(self, due: Array, learners: Learners, copies: T) -> T:
+        return _for_each(due, lambda k, old: put(old, k, take(learners.states, k)), copies)  # type: ignore[misc]
 
-    def actor(self, state: State) -> Any:
-        """The state with which the chosen learner acts."""
-        states = state.learners.states if state.copies is None else state.copies
-        return actor_of(self.episodes.algorithm.learner, states, state.bandit.chosen)
 
-    def conclude(self, state: State, actor: Any) -> tuple[Bandit, Array]:
-        return self.episodes.conclude(when, state, actor, self._compiled)
+CORE = Core()
 
-    def _play(self, state: State, limit: Array) -> State:
-        """Step until the episode ends or the next update is due."""
-        episodes, algorithm, actor = self.episodes, self.episodes.algorithm, self.actor(state)
 
-        def once(carry: tuple[World, Any, Array, Array]) -> tuple[World, Any, Array, Array]:
-            world, store, steps, _ = carry
-            world, store = episodes.step(actor, state.bandit, world, store, steps, jnp.bool(True))
-            pause = (steps + 1) % (
-                _LONGEST_ROUND if algorithm.plans else algorithm.learner.traits.train_every
-            ) == 0
-            pause |= steps + 1 == limit
-            return world, store, steps + 1, ~(world.last | pause | episodes.is_stuck(world))
+def bursts_owed(algorithm: Algorithm, state: State) -> Array:
+    return (state.steps - state.next_burst) // algorithm.learner.traits.train_every + 1
 
-        def until_pause(carry: tuple[World, Any, Array, Array]) -> tuple[World, Any, Array, Array]:
-            return lax.while_loop(lambda carry: carry[-1], once, carry)
 
-        play = self._compiled(until_pause)
-        world, store, steps, _ = play(
-            (state.world, state.store, state.steps, ~episodes.is_stuck(state.world))
+def _compiled(simulator: Simulator) -> Callable[[Any], Any]:
+    """Where steps are so small that launching kernels would cost more than running them, one kernel."""
+    traits = simulator.algorithm.learner.traits
+    return as_one_kernel if traits.plans and traits.states and simulator.parallel == 1 else lambda f: f
+
+
+def _round(simulator: Simulator, state: State, goal: Array) -> State:
+    algorithm, size, yes = simulator.algorithm, simulator.parallel, jnp.bool(True)
+    state = simulator.learn(CORE, state, goal, yes, 1 if size == 1 else bursts_owed(algorithm, state))
+    state = algorithm.deploy(CORE, state, yes)
+    policy, slots = simulator.policy(state), state.slots
+    wanted = simulator.wanted(state, goal) if size > 1 else None
+    pause = _LONGEST_ROUND if algorithm.plans and size == 1 else state.next_burst - state.steps
+    each = 1 if wanted is None else jnp.maximum(wanted.sum(dtype=jnp.int32), 1)
+    ticks = jnp.minimum(jnp.maximum(-(-pause // each), 1), simulator.room(state, goal))
+
+    def goes_on(worlds: World, left: Array) -> Array:
+        stops = worlds.last | simulator.stuck(worlds)
+        if wanted is None:
+            return jnp.where(stops[0], 0, left)
+        return jnp.where((stops & wanted).any() | ~wanted.any(), 0, left)
+
+    def tick(carry: _Stepping) -> _Stepping:
+        episodes, worlds, store, steps, left = carry
+        live = jnp.ones(1, bool) if wanted is None else wanted
+        *after, store = simulator.step(policy, episodes, worlds, store, steps, live)
+        episodes, worlds = after if wanted is None else select(wanted, after, [episodes, worlds])  # type: ignore[assignment]
+        return episodes, worlds, store, steps + each, goes_on(worlds, left - 1)
+
+    play = _compiled(simulator)(lambda carry: lax.while_loop(lambda carry: carry[-1] > 0, tick, carry))
+    episodes, worlds, store, steps, _ = play(
+        (slots.episodes, slots.worlds, state.store, state.steps, goes_on(slots.worlds, ticks))
+    )
+    state = state._replace(slots=slots._replace(episodes=episodes, worlds=worlds), store=store, steps=steps)
+    return simulator.diagnosed(state, yes if wanted is None else wanted)
+
+
+def run(simulator: Simulator, state: State, goal: Array, rounds: Array) -> tuple[State, Array]:
+    """Go on for at most `rounds` rounds, or until the `goal` is reached.
+
+    Where a chunk ends changes no number. Returns the new state and a log, whose first rows are
+    the records of the episodes that were counted.
+    """
+    before = state.bandit.episodes
+
+    def goes_on(state: State, left: Array) -> Array:
+        works = simulator.is_short(state, goal) & (left > 0) & (state.bandit.episodes - before < LOG_SIZE)
+        return works | simulator.is_behind(state, goal)
+
+    def until_one_ends(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
+        state, left, log = carry
+        state, left = lax.while_loop(
+            lambda now: goes_on(*now) & ~now[0].slots.worlds.last.any(),
+            lambda now: (_round(simulator, now[0], goal), now[1] - 1),
+            (state, left),
         )
-        return state._replace(world=world, store=store, steps=steps)
-
-    def _round(self, state: State, limit: Array) -> State:
-        algorithm, length = self.episodes.algorithm, state.world.episode.steps
-        now = algorithm.is_update_time(steps=state.steps, length=length)
-        learners, store = algorithm.learn(
-            self.train, state.bandit, state.learners, state.store, state.steps, now
+        if simulator.parallel > 1:
+            state, log = simulator.follow_all(CORE, state, log, before)
+            return state, left, log
+        policy, ended = simulator.policy(state), state.slots.worlds.last[0] & (state.status == Status.HEALTHY)
+        bandit, slots, row = CORE.when(
+            ended,
+            lambda _: simulator.follow_one(CORE, state, policy, _compiled(simulator)),
+            (state.bandit, state.slots, jnp.zeros_like(log[0])),
         )
-        copies = self.freeze(state.bandit, learners, state.copies, length == 0)
-        state = self._play(state._replace(learners=learners, store=store, copies=copies), limit)
-        return state._replace(status=self.episodes.diagnose(state))
+        return state._replace(bandit=bandit, slots=slots), left, put(log, state.bandit.episodes - before, row)
 
-    def run(self, state: State, goal: Array, rounds: Array) -> tuple[State, Array]:
-        """Go on for at most `rounds` rounds, or until `goal: int[2]`, the episodes or the steps in all.
-
-        Where a chunk ends changes no number. Returns the new state and a log, whose first rows are
-        the records of the episodes that ended.
-        """
-        start, (episodes, limit) = state.bandit.episodes, goal
-        goal, log = (
-            jnp.minimum(episodes, start + LOG_SIZE),
-            Record.empty_log(len(state.bandit.active), self.episodes.algorithm.settings),
-        )
-
-        def goes_on(state: State, left: Array) -> Array:
-            return (state.status == Status.HEALTHY) & (left > 0) & ((limit < 0) | (state.steps < limit))
-
-        def episode(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
-            state, left, log = carry
-            state, left = lax.while_loop(
-                lambda now: goes_on(*now) & ~now[0].world.last,
-                lambda now: (self._round(now[0], limit), now[1] - 1),
-                (state, left),
-            )
-            actor = self.actor(state)
-
-            def finish(_: Any) -> tuple[World, Bandit, Array]:
-                bandit, row = self.conclude(state, actor)
-                return self.episodes.reset(bandit.episodes, state.world), bandit, row
-
-            ended = state.world.last & (state.status == Status.HEALTHY)
-            world, bandit, row = when(ended, finish, (state.world, state.bandit, jnp.zeros_like(log[0])))
-            return (
-                state._replace(world=world, bandit=bandit),
-                left,
-                put(log, state.bandit.episodes - start, row),
-            )
-
-        state, _, log = lax.while_loop(
-            lambda now: goes_on(*now[:2]) & (now[0].bandit.episodes < goal), episode, (state, rounds, log)
-        )
-        return state, log
+    start = state, rounds, simulator.empty_log()
+    state, _, log = lax.while_loop(lambda now: goes_on(*now[:2]), until_one_ends, start)
+    return state, log

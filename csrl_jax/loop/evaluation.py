@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from csrl_jax.base.control import put, take
+from csrl_jax.base.control import first, put, take
 from csrl_jax.base.keys import Stream, stream_key
 from csrl_jax.base.sums import Sum
 from csrl_jax.learners.protocol import actor_of
@@ -67,11 +67,11 @@ class Evaluation:
         )
 
     def begin(self, episodes: int) -> Cursor:
-        world = self.state.world
+        episode, world = first(self.state.slots[:2])
         # Under a wrapper, an episode that training left open is played out first, and does not count.
-        first = -jnp.int32(self.problem.carries_over & (world.episode.steps > 0))
-        position = self._start(first, View(world.obs, world.env_state))
-        return Cursor(jnp.bool(False), jnp.full(episodes, jnp.nan, jnp.float32), first, position)
+        number = -jnp.int32(self.problem.carries_over & (episode.steps > 0))
+        position = self._start(number, View(world.seen.obs, world.env_state))
+        return Cursor(jnp.bool(False), jnp.full(episodes, jnp.nan, jnp.float32), number, position)
 
     def advance(self, cursor: Cursor, steps: Array) -> Cursor:
         """Play at most `steps` steps. It ends early if the hard mask leaves no action."""

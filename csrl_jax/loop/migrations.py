@@ -1,24 +1,31 @@
-"""Bringing stored sweeps and agents from format 1 to format 2. A later file passes through unchanged."""
+"""Bringing a stored run of an earlier format to today's. Today's passes through unchanged."""
 
 import json
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from csrl_jax.base import trees
 from csrl_jax.learners.migrations import Arrays, upgrade
-from csrl_jax.loop.state import NEVER
+from csrl_jax.loop.state import CLOCK, NEVER, Record, Settings, State
 
-_RENAMED = {
+_MOVED = {
     ".bandit.calm": ".bandit.streak",
-    ".bandit.worth": ".bandit.value",
-    ".bandit.appraised": ".bandit.valued_plan",
-    "['moving']": "['stepping']",
-    "['resting']": "['learning']",
-    "['pending'].arrival.sight": "['pending'].result.observation",
-    "['pending'].arrival": "['pending'].result",
+    **dict.fromkeys((".bandit.worth", ".bandit.value"), ".slots.value"),
+    **dict.fromkeys((".bandit.appraised", ".bandit.valued_plan"), ".slots.valued_plan"),
 }
+_INTO_SLOT = {
+    ".world.episode.reward": ".episodes.shaped.total",
+    ".world.episode.excess": ".episodes.shaped.excess",
+    ".world.episode": ".episodes",
+    ".world.raw_return": ".episodes.raw.total",
+    ".world.excess": ".episodes.raw.excess",
+    ".world.fallbacks": ".episodes.fallbacks",
+    **{f".world.{name}": f".worlds.seen.{name}" for name in ("obs", "allowed", "empty")},
+    ".world": ".worlds",
+    ".bandit.selector.offer": ".episodes.draw.offer",
+}
+"""What a run kept of its one episode. The first entry that starts a name applies."""
 _LATER_SETTINGS: dict[str, dict[str, Any]] = {
     "DoubleDQN": {"n_step": 1, "moments": "float32", "optimizer": None},
     "UCRL": {"least_growth": 1.0},
@@ -26,30 +33,42 @@ _LATER_SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def _renamed(arrays: Arrays, world: str) -> Arrays:
-    """Under today's names, and with the rounding errors of sums at zero."""
-    for old, new in _RENAMED.items():
-        arrays = {name.replace(old, new): array for name, array in arrays.items()}
-    return {f"{world}{part}.excess": np.zeros((), np.float32) for part in ("", ".episode")} | arrays
-
-
-def checkpoint(arrays: Arrays) -> Arrays:
-    if ".retired" in arrays or ".bandit.active" not in arrays:
-        return arrays
+def _format_2(arrays: Arrays) -> Arrays:
+    """Format 1 had no rounding errors of sums, no observation to restart from, and no stages."""
     restart = {f".world.restart{name[10:]}": x for name, x in arrays.items() if name.startswith(".world.obs")}
-    return _renamed(arrays, ".world") | restart | {".retired": np.full(arrays[".bandit.active"].shape, NEVER)}
+    zeros = {f".world{part}.excess": np.zeros((), np.float32) for part in ("", ".episode")}
+    return restart | zeros | {".retired": np.full(arrays[".bandit.active"].shape, NEVER)} | arrays
 
 
-def agent(arrays: Arrays, like: Any) -> Arrays:
-    """An agent's or a cohort's arrays, which name the learners' parts otherwise than a sweep's do."""
-    homes = {".store": "stepping", ".learners": "learning", ".copies": "learning"}
-    arrays = _renamed(arrays, "['stepping'].world")
-    for part, home in homes.items():
-        arrays = {name.replace(f"['{home}']{part}", part): x for name, x in arrays.items()}
-    arrays = upgrade(arrays, SimpleNamespace(**like["stepping"]._asdict(), **like["learning"]._asdict()))
-    for part, home in homes.items():
-        arrays = {f"['{home}']" * name.startswith(part) + name: x for name, x in arrays.items()}
-    return arrays
+def checkpoint(arrays: Arrays, like: State, settings: Settings, decided: bool = False) -> Arrays:
+    """Until format 2, a run had one episode. `decided` says that it has acted since its last transition."""
+    if ".bandit.chosen" not in arrays:
+        return arrays
+    arrays = upgrade({_MOVED.get(name, name): x for name, x in _format_2(arrays).items()}, like)
+    uses, chosen, made = arrays[".bandit.tally.uses"], arrays[".bandit.chosen"], ".bandit.deployment"
+    slot = {
+        ".episodes.number": uses.sum(dtype=np.int32),
+        ".episodes.draw.arm": arrays.get(".bandit.selector.arm", chosen),
+        ".episodes.deployment": arrays.get(f"{made}.number", np.int32(0)),
+        ".episodes.latest": np.int32(0),
+    }
+    for name, x in arrays.items():
+        if old := next(filter(name.startswith, _INTO_SLOT), None):
+            slot[_INTO_SLOT[old] + name.removeprefix(old)] = x
+    steps, period = int(arrays[".steps"]), settings.learner.traits.train_every
+    is_new = arrays.get(f"{made}.start") == uses.sum() and not (slot[".episodes.steps"] or decided)
+    rows = arrays["rows"] if len(arrays["rows"]) else np.empty((0, Record.width(len(uses), settings) - 1))
+    clock = np.cumsum(rows[:, Record._fields.index("length")], dtype=np.int64) % CLOCK
+    return (
+        arrays
+        | {f".slots{name}": np.asarray(x)[None] for name, x in slot.items()}
+        | {
+            "rows": np.insert(rows.astype(np.float32), Record._fields.index("clock"), clock, axis=1),
+            ".next_burst": np.array(-(-(steps + decided) // period) * period).astype(np.int32),
+            ".bandit.tally.open": (np.arange(len(uses)) == chosen).astype(np.int32),
+            f"{made}.is_new": np.array(is_new),
+        }
+    )
 
 
 def fingerprint(arrays: Arrays) -> Arrays:

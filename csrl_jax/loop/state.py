@@ -5,18 +5,19 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from chex import ArrayTree
 from jax import Array
 
-from csrl_jax.deployment import TracedBudget
+from csrl_jax.base.sums import Sum
+from csrl_jax.deployment import Deployment, TracedBudget
 from csrl_jax.elimination import Elimination, Errors
-from csrl_jax.learners.protocol import Learner, Report
-from csrl_jax.rules.rule import View
-from csrl_jax.selection.protocol import Tally
+from csrl_jax.learners.protocol import Choice, Learner, Report
+from csrl_jax.selection.protocol import Draw, Selector, Tally
 from csrl_jax.selection.randomised import Randomised
 
-LOG_SIZE = 1024
-"""The most episodes in one chunk. It is fixed, so no program depends on a run's length."""
 NEVER = np.int32(2**31 - 1)
+CLOCK = 2**24
+"""A record holds the run's steps modulo this, which float32 holds exactly."""
 
 
 class Settings(NamedTuple):
@@ -27,7 +28,7 @@ class Settings(NamedTuple):
 
     seed: Any
     learner: Learner
-    selector: Any
+    selector: Selector
     elimination: Elimination
     return_range: Any
     budget: TracedBudget | None = None
@@ -47,113 +48,156 @@ class Bandit(NamedTuple):
     """Who may act and how each has done.
 
     Attributes:
-        chosen: the learner of the current episode.
         active: `bool[K]`.
         streak: `int[K]`, its episodes in a row with `delta` at most the threshold.
-        recent: `float[K]`, a moving average of returns, which names the best policy at the end.
-        value: `float[K]`, the exact value of each learner's policy when it was last computed.
-        valued_plan: `int[K]`, the number of the plan that `value` belongs to; 0 for none.
-        deployment: under a budget, the `Deployment` in force.
+        recent: `float[K]`, its returns of late, which name the best policy at the end.
+        deployment: under a budget, the one in force.
     """
 
-    chosen: Array
     active: Array
     streak: Array
     recent: Array
-    value: Array
-    valued_plan: Array
     tally: Tally
-    selector: Any
-    deployment: Any
+    selector: ArrayTree
+    deployment: Deployment | None
 
     @property
     def episodes(self) -> Array:
+        """Those that have been counted."""
         return self.tally.uses.sum(dtype=jnp.int32)
 
     @property
-    def best(self) -> Any:
+    def started(self) -> Array:
+        return self.tally.started.sum(dtype=jnp.int32)
+
+    @property
+    def best(self) -> int:
         """The active learner that has lately done best. This is for the host, and cannot be traced."""
         known = (self.tally.uses > 0) | (self.recent != 0)
-        return np.argmax(np.where(self.active & known, self.recent, -np.inf))
-
-
-class Episode(NamedTuple):
-    """Sums over the episode so far.
-
-    Attributes:
-        reward: the return that learners and the selector see.
-        excess: the rounding error in `reward`.
-        pending: the last step's `reward - Q(s, a)`, which awaits the next state's value.
-    """
-
-    steps: Array
-    reward: Array
-    excess: Array
-    pending: Array
-    errors: Errors
+        return int(np.argmax(np.where(self.active & known, self.recent, -np.inf)))
 
 
 class Learners(NamedTuple):
     """The learners' states and their latest reports, stacked."""
 
-    states: Any
+    states: ArrayTree
     reports: Report
 
 
-class World(NamedTuple):
-    """The environment between two steps.
+class Episode(NamedTuple):
+    """What an open episode owns.
 
     Attributes:
-        allowed: `bool[K, A]` at `obs`.
-        empty: `bool[K]`, the rules that leave no action at `obs`.
-        raw_return: the episode's rewards so far, before shaping.
-        excess: the rounding error in `raw_return`.
-        fallbacks: the episode's steps at which the chosen rule left no action.
+        number: how many episodes started before it.
+        deployment: the number of the one in which it started; 0 with no budget.
+        latest: the run's steps before its latest transition.
+        raw, shaped: its return so far, before and after `shape_reward`.
+        pending: the last step's `reward - Q(s, a)`, which awaits the next state's value.
+        fallbacks: its steps at which its rule left no action.
+    """
+
+    number: Array
+    draw: Draw
+    deployment: Array
+    steps: Array
+    latest: Array
+    raw: Sum
+    shaped: Sum
+    pending: Array
+    errors: Errors
+    fallbacks: Array
+
+    @classmethod
+    def new(cls, number: Any, draw: Draw, deployment: Any) -> "Episode":
+        count, zero = np.int32(0), np.float32(0)
+        sums: Any = Sum(zero, zero), Sum(zero, zero), zero, Errors(zero, zero)
+        return cls._make([number, draw, deployment, count, count, *sums, count])
+
+
+class Seen(NamedTuple):
+    """A raw observation, with `allowed: bool[K, A]` and the rules that leave no action, `empty: bool[K]`."""
+
+    obs: ArrayTree
+    allowed: Array
+    empty: Array
+
+
+class Move(NamedTuple):
+    """A decision and what it led to. `reward` is raw, and `after` is never the observation of a reset."""
+
+    before: Seen
+    choice: Choice
+    reward: Array
+    terminated: Array
+    last: Array
+    after: Seen
+
+
+class World(NamedTuple):
+    """A simulated environment between two steps.
+
+    Attributes:
         restart: under a wrapper, the observation with which the next episode starts, once this one is `last`.
     """
 
-    obs: Any
-    env_state: Any
-    allowed: Array
-    empty: Array
-    episode: Episode
-    raw_return: Array
-    excess: Array
-    fallbacks: Array
+    seen: Seen
+    env_state: ArrayTree
     terminated: Array
     last: Array
-    restart: Any = None
+    restart: ArrayTree | None
 
 
-def first_world(view: View, allowed: Array, empty: Array) -> World:
-    """The world at an episode's start."""
-    no, count, zero = jnp.bool(False), jnp.int32(0), jnp.float32(0)
-    episode = Episode(count, zero, zero, zero, Errors(zero, zero))
-    return World(view.obs, view.state, allowed, empty, episode, zero, zero, count, no, no)
+class Slots(NamedTuple):
+    """A simulator's N open episodes and their worlds.
+
+    Attributes:
+        finished: a ring of the episodes that wait for earlier ones to end, as rows. None if N is 1.
+        value: `float[K]`, the exact value of each learner's policy when it was last computed.
+        valued_plan: `int[K]`, the number of the plan that `value` belongs to; 0 for none.
+    """
+
+    episodes: Episode
+    worlds: World
+    finished: Array | None
+    value: Array
+    valued_plan: Array
 
 
 class State(NamedTuple):
-    """Everything that a run needs to go on. A checkpoint is this tree.
+    """What all episodes of a run share. A checkpoint is this tree.
 
     Attributes:
+        steps: the transitions shared so far. Like `next_burst`, it may go round.
+        next_burst: the `steps` from which on the learners are owed an update.
         copies: under a budget, the deep learners' states as they were last deployed.
+        slots: None if the environment is the caller's.
         retired: `int[K]`, the first stage in which the accelerator driver leaves each learner out.
     """
 
     steps: Array
+    next_burst: Array
     status: Array
-    world: World
     bandit: Bandit
     learners: Learners
-    store: Any
-    copies: Any
+    store: ArrayTree
+    copies: ArrayTree | None
+    slots: Any = None
     retired: Any = None
+
+    @property
+    def acting(self) -> ArrayTree:
+        """The stacked states that actions come from."""
+        return self.learners.states if self.copies is None else self.copies
+
+    @property
+    def is_owed(self) -> Array:
+        return self.steps - self.next_burst >= 0
 
 
 class Record(NamedTuple):
     """What is kept of an episode. `loss`, `q` and `probability` are `float[K]`; the rest are scalars.
 
-    The last two are kept only under the selector `Randomised`.
+    `clock` is the run's steps when it was counted, modulo `CLOCK`. Only a random draw has the last two.
     """
 
     raw_return: Any
@@ -166,6 +210,7 @@ class Record(NamedTuple):
     fallbacks: Any
     switches: Any
     deployment: Any
+    clock: Any
     loss: Any
     q: Any
     led: Any = ()
@@ -177,12 +222,7 @@ class Record(NamedTuple):
         return _SCALARS + 2 * size + (1 + size) * settings.is_randomised
 
     @classmethod
-    def empty_log(cls, size: int, settings: Settings) -> Array:
-        """A chunk's rows. The first one that is not a record, which may be the spare last, takes junk."""
-        return jnp.zeros((LOG_SIZE + 1, cls.width(size, settings)), jnp.float32)
-
-    @classmethod
-    def from_rows(cls, rows: Any, size: int) -> "Record":
+    def from_rows(cls, rows: np.ndarray, size: int) -> "Record":
         """Columns by name, from a driver's rows."""
         scalars, loss, q, drawn = np.split(rows, _SCALARS + size * np.arange(3), axis=1)
         return cls._make(
@@ -191,7 +231,10 @@ class Record(NamedTuple):
 
     def steps(self) -> np.ndarray:
         """`int64[E]`: the run's steps when each episode was counted, from all its records so far."""
-        return np.cumsum(self.length, dtype=np.int64)
+        played, margin = np.cumsum(self.length, dtype=np.int64), CLOCK // 16
+        # A cohort's clock may be a little behind, since it stores no move that lacks a next observation.
+        ahead = (self.clock.astype(np.int64) - played + margin) % CLOCK - margin
+        return np.maximum.accumulate(played + np.maximum(ahead, 0))
 
     def row(self) -> Array:
         return jnp.concatenate([jnp.asarray(x).astype(jnp.float32).ravel() for x in self])

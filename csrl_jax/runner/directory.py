@@ -12,7 +12,7 @@ import numpy as np
 
 from csrl_jax.base import files, trees
 from csrl_jax.base.errors import InputError, SweepWarning
-from csrl_jax.learners.migrations import one_hot, upgrade
+from csrl_jax.learners.migrations import one_hot
 from csrl_jax.learners.protocol import Learner
 from csrl_jax.loop import fingerprint, migrations
 from csrl_jax.loop.methods import Run
@@ -23,7 +23,7 @@ from csrl_jax.rules.check import Samples
 from csrl_jax.rules.sets import Restrictions
 from csrl_jax.runner import own_code
 
-FORMAT_VERSION, _DESCRIPTION_VERSION = 2, 4
+FORMAT_VERSION, _DESCRIPTION_VERSION = 3, 4
 _PROBES = 256
 _KIND, _COPIES, _VOUCHER = "run description", ("run.npz", "run-copy.npz"), "same-sweep"
 _ADVICE = "Nothing was changed. Choose another directory, or restore the settings to go on with this run."
@@ -128,11 +128,10 @@ class RunDirectory:
         path = self._checkpoint(run)
         advice = f"Delete that file to run {run} again from its start; the others are not affected."
         arrays, _ = files.load_arrays(path, "checkpoint", FORMAT_VERSION, advice)
+        arrays = one_hot(arrays, like, problem.observation_space, problem.spec[0])
+        arrays = migrations.checkpoint(arrays, like, run.settings)
         if arrays["rows"].shape[1:] != (Record.width(len(run.restrictions), run.settings),):
             raise InputError(f"{path} holds records of another shape than this run's. {advice}")
-        arrays = upgrade(
-            one_hot(migrations.checkpoint(arrays), like, problem.observation_space, problem.spec[0]), like
-        )
         state, rows = trees.from_arrays(arrays, like, path), arrays["rows"]
         for unit, held, limit in (("episodes", len(rows), run.episodes), ("steps", state.steps, run.steps)):
             if limit is not None and held > limit:

@@ -13,9 +13,10 @@ from csrl_jax.base import contexts, xla
 from csrl_jax.base.contexts import compiler_options
 from csrl_jax.learners import native
 from csrl_jax.loop import accelerator, cpu
-from csrl_jax.loop.episodes import Episodes
+from csrl_jax.loop.algorithm import Algorithm
 from csrl_jax.loop.evaluation import Cursor, Evaluation
 from csrl_jax.loop.problem import Problem
+from csrl_jax.loop.simulator import Simulator
 from csrl_jax.loop.state import Settings, State
 from csrl_jax.native import build
 from csrl_jax.rules.sets import Restrictions
@@ -46,7 +47,7 @@ class Program:
             example,
         )
         self.layout, self.native = Layout(batch), batch is None and native.suits(example.learner) and kernel()
-        self._shapes = self.problem.shapes(restrictions)
+        self._shapes = self.problem.shapes(restrictions)._replace(interleaved=parallel > 1)
         self._init = jax.jit(self.init).trace(example)
         self.begin_evaluation = jax.jit(
             self.first_cursor, static_argnums=3, compiler_options=compiler_options()
@@ -63,13 +64,13 @@ class Program:
         other.layout, other._lock, other._compiled, other._traced = layout, threading.Lock(), {}, {}
         return other
 
-    def _episodes(self, settings: Settings) -> Episodes:
-        return Episodes.of(self.problem, settings, self.restrictions, self._shapes)
+    def _simulator(self, settings: Settings) -> Simulator:
+        algorithm = Algorithm(settings, self.problem, self.restrictions, self._shapes, self.native)
+        return Simulator(algorithm, self.parallel)
 
     @contexts.true_float32()
     def init(self, settings: Settings) -> State:
-        episodes = self._episodes(settings)
-        return episodes.start(episodes.reset(jnp.int32(0)))
+        return self._simulator(settings).init()
 
     @property
     def state_spec(self) -> State:
@@ -88,13 +89,9 @@ class Program:
 
         @contexts.true_float32()
         def advance(settings: Settings, *arguments: Any) -> Any:
-            if self.layout.batch is not None:
-                return accelerator.run(
-                    self._episodes(settings), stack_size or self.stack_sizes[0], *arguments
-                )
-            if self.native:
-                settings = settings._replace(learner=native.on_kernel(settings.learner))
-            return cpu.Driver(self._episodes(settings)).run(*arguments)
+            if self.layout.batch is None:
+                return cpu.run(self._simulator(settings), *arguments)
+            return accelerator.run(self._simulator(settings), stack_size or self.stack_sizes[0], *arguments)
 
         goal, count = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(2,), ()])
         return self.layout.spread(advance), (

@@ -6,11 +6,11 @@ from jax import Array
 
 from csrl_jax.base.control import put, take
 from csrl_jax.base.errors import check_number, check_positive
-from csrl_jax.selection.protocol import Tally
+from csrl_jax.selection.protocol import Selector, Tally
 
 
 @struct.dataclass
-class RegretBalancing:
+class RegretBalancing(Selector):
     """Data-driven regret balancing, ED2RB (Pacchiano, Dann and Gentile, 2024).
 
     Each learner has a potential, an estimate of the regret that it has caused. The lowest acts next.
@@ -42,4 +42,5 @@ class RegretBalancing:
         return put(state, k, take(jnp.clip(regret, state, 2 * state), k))
 
     def scores(self, state: Array, tally: Tally) -> Array:
-        return -state
+        """Until its returns come, an open episode adds to the regret at the rate of a square root."""
+        return -state * jnp.sqrt(1 + tally.open / jnp.maximum(tally.uses, 1))

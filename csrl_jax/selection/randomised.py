@@ -14,6 +14,7 @@ from jax import Array
 
 from csrl_jax.base.errors import check_number
 from csrl_jax.base.masks import masked_argmax
+from csrl_jax.selection.protocol import Draw, Offer, Selector, Situation, Tally
 
 MOST_BONUS = 3.0
 _FIRST_BONUS, _BONUS_RANGE = 0.3, (1e-3, MOST_BONUS)
@@ -26,31 +27,11 @@ PRIOR_EPISODES = 30.0
 """The most that a screening's estimate counts for."""
 
 
-class Offer(NamedTuple):
-    """How episodes are handed out for now.
-
-    Attributes:
-        probabilities: `float[K + 1]`, of each arm.
-        guide: the rule that leads the last arm.
-        bonus: `float[K + 1]`, what each arm adds to the actions that it favours.
-    """
-
-    probabilities: Array
-    guide: Array
-    bonus: Array
-
-    def by_learner(self) -> Array:
-        """`float[K]`: each learner's probability. The led arm's episodes are `U`'s."""
-        chances = self.probabilities
-        return chances[:-1] + (jnp.arange(len(chances) - 1) == 0) * chances[-1]
-
-
 class Estimates(NamedTuple):
     """What the selector knows. Returns are in units of `unit`, so that their squares never overflow.
 
     Attributes:
         offer: the one in force.
-        arm: that of the current episode.
         weight, mean, squares: `float[K + 1]`: episodes, their mean and their squared deviations, all fading.
         bonus: `float[K + 1]`, for the next offer.
         promised: `float[K + 1]`, the return of an arm's safe policy from a screening; NaN if it has none.
@@ -58,7 +39,6 @@ class Estimates(NamedTuple):
     """
 
     offer: Offer
-    arm: Array
     episodes: Array
     unit: Array
     weight: Array
@@ -87,7 +67,7 @@ class Estimates(NamedTuple):
 
 
 @struct.dataclass
-class Randomised:
+class Randomised(Selector):
     """The selector of the method `"auto"`. It needs no `return_range`, and replaces `Elimination`.
 
     Each learner is drawn with about the probability that it is the best, judged on its recent returns.
@@ -117,9 +97,7 @@ class Randomised:
         zeros, zero = jnp.zeros(size + 1, jnp.float32), jnp.float32(0)
         bonus = zeros.at[-1].set(_FIRST_BONUS)
         offer = Offer(zeros.at[:-1].set(1 / size), jnp.int32(0), bonus)
-        return Estimates(
-            offer, jnp.int32(0), zero, zero, zeros, zeros, zeros, bonus, zeros + jnp.nan, zeros[:-1]
-        )
+        return Estimates(offer, zero, zero, zeros, zeros, zeros, bonus, zeros + jnp.nan, zeros[:-1])
 
     def seeded(
         self, state: Estimates, *, values: Array, errors: Array, spread: Array, practice: Array
@@ -137,8 +115,9 @@ class Randomised:
             promised=jnp.append(jnp.maximum(values, practice), practice) / unit,
         )
 
-    def offer(self, state: Estimates, *, active: Array, baseline: bool, leads: bool, plans: bool) -> Offer:
-        """`baseline` says that learner 0 is `U`, `leads` that it can be led, and `plans` that it plans."""
+    def prepare(self, state: Estimates, situation: Situation) -> Estimates:
+        """With the offer that the returns so far call for. It does not depend on the open episodes."""
+        active, _, baseline, leads, plans = situation
         arms, mean, errors = jnp.arange(len(state.mean)), state.mean, state.errors()
         if baseline and plans:  # an optimistic `U` explores well, so the burden of proof is on the rules
             mean -= self.caution * errors * (arms > 0)
@@ -158,10 +137,29 @@ class Randomised:
                 trials = (1 - self.alone) * _TRIALS / jnp.sqrt(state.episodes + 2 * _TRIALS**2)
                 floors += trials * (open_ & (arms > 0)) / jnp.maximum(active.sum() - 1, 1)
             chances = floors + (1 - floors.sum()) * chances
-        return Offer(chances.astype(jnp.float32), guide, state.bonus)
+        return state._replace(offer=Offer(chances.astype(jnp.float32), guide, state.bonus))
 
-    def observe(self, state: Estimates, value: Array) -> Estimates:
-        """After the arm `state.arm`, drawn under `state.offer`, has earned `value`."""
+    def scores(self, state: Estimates, tally: Tally) -> Array:
+        """Each learner's probability."""
+        return state.offer.by_learner()
+
+    def shares(self, state: Estimates, tally: Tally, situation: Situation, episodes: Array) -> Array:
+        return self.scores(state, tally)
+
+    def draw(self, key: Array, state: Estimates, favourite: Array) -> Draw:
+        chances = state.offer.probabilities
+        noise = jax.random.gumbel(key, chances.shape, jnp.float32)
+        return Draw(masked_argmax(jnp.log(chances) + noise, chances > 0), state.offer)
+
+    def credit(
+        self, state: Estimates, tally: Tally, recent: Array, draw: Draw, value: Array
+    ) -> tuple[Estimates, Array]:
+        """A return is weighed under the offer of its own draw, which may no longer be in force."""
+        after = self.observe(state._replace(offer=draw.offer or state.offer), tally, draw.arm, value)
+        return after._replace(offer=state.offer), after.recent()
+
+    def observe(self, state: Estimates, tally: Tally, k: Array, value: Array) -> Estimates:
+        """After arm k, drawn under `state.offer`, has earned `value`."""
         unit = jnp.maximum(state.unit, jnp.abs(value))
         shrink, value = (
             jnp.where(unit > 0, x / jnp.where(unit > 0, unit, 1), 0.0) for x in (state.unit, value)
@@ -172,7 +170,7 @@ class Randomised:
             squares=shrink**2 * state.squares,
             promised=shrink * state.promised,
         )
-        mine, variances = jnp.arange(len(state.mean)) == state.arm, state.variances()
+        mine, variances = jnp.arange(len(state.mean)) == k, state.variances()
         fade = 1 - self.recency / (state.episodes + 10 + 4 * len(mine))
         weight, deviation = fade * state.weight + mine, jnp.where(mine, value - state.mean, 0.0)
         mean = state.mean + deviation / jnp.maximum(weight, 1)
@@ -183,7 +181,7 @@ class Randomised:
         rate, tolerance = (
             jnp.where(jnp.isnan(state.promised), *pair) for pair in (_BONUS_RATES, _TOLERANCES)
         )
-        # Under a budget the bonus in force stays for many episodes, which must not wind up the next one.
+        # Many episodes may share one offer, and must not wind up the next one's bonus.
         bonus = jnp.clip(
             state.bonus * jnp.exp(-rate * (ahead + tolerance)), state.offer.bonus / 3, state.offer.bonus * 3
         )
@@ -194,7 +192,7 @@ class Randomised:
             mean=mean,
             squares=fade * state.squares + deviation * (value - mean),
             bonus=jnp.where(mine & (state.bonus > 0), bonus, state.bonus),
-            evidence=jnp.maximum(state.evidence + _evidence(state, variances, value), 0),
+            evidence=jnp.maximum(state.evidence + _evidence(state, variances, k, value), 0),
         )
 
     def beaten(self, state: Estimates) -> Array:
@@ -207,7 +205,7 @@ class Randomised:
         return state.evidence > jnp.log(tests / self.risk)
 
 
-def _evidence(state: Estimates, variances: Array, value: Array) -> Array:
+def _evidence(state: Estimates, variances: Array, k: Array, value: Array) -> Array:
     """`float[K]`: by how much the return `value` helps to tell whether a rule or `U` earned it, as a log.
 
     If a rule changes nothing, the return says nothing about the draw, whatever the noise or the trend. The
@@ -218,5 +216,5 @@ def _evidence(state: Estimates, variances: Array, value: Array) -> Array:
     gap = jnp.maximum(mean[0] - mean, 0) * ((state.weight[:-1] > 0) & (state.weight[0] > 0))
     log_odds = jnp.clip(2 * gap * ((mean + mean[0]) / 2 - value) / (variances[:-1] + variances[0]), -5, 5)
     share = chances / jnp.maximum(chances + chances[0], 1e-30)
-    change = jnp.where(arms == state.arm, log_odds, 0.0) - jnp.log1p(share * jnp.expm1(log_odds))
-    return jnp.where((arms == state.arm) | (state.arm == 0), change, 0.0)
+    change = jnp.where(arms == k, log_odds, 0.0) - jnp.log1p(share * jnp.expm1(log_odds))
+    return jnp.where((arms == k) | (k == 0), change, 0.0)

@@ -1,4 +1,7 @@
-"""Selectors by upper confidence bounds: the paper's (Eq. 1), and two that forget early returns."""
+"""Selectors by upper confidence bounds: the paper's (Eq. 1), and two that forget early returns.
+
+An open episode shrinks its learner's bonus as a finished one does, so those that start together spread out.
+"""
 
 from typing import NamedTuple
 
@@ -8,13 +11,13 @@ from jax import Array
 
 from csrl_jax.base.control import put
 from csrl_jax.base.errors import InputError, check_count, check_number
-from csrl_jax.selection.protocol import Tally
+from csrl_jax.selection.protocol import Selector, Tally
 
 _LONGEST_WINDOW = 100_000
 
 
 @struct.dataclass
-class UCB:
+class UCB(Selector):
     """The paper's selector: the scaled mean return plus `c * sqrt(log h) / n ** exponent`.
 
     Attributes:
@@ -36,13 +39,13 @@ class UCB:
         return state
 
     def scores(self, state: tuple[()], tally: Tally) -> Array:
-        episode = tally.uses.sum() + 1
-        bonus = jnp.sqrt(jnp.log(episode)) / jnp.maximum(tally.uses, 1) ** self.exponent
+        episode = tally.started.sum() + 1
+        bonus = jnp.sqrt(jnp.log(episode)) / jnp.maximum(tally.started, 1) ** self.exponent
         return (tally.mean - tally.low) / tally.width + self.c * bonus
 
 
 @struct.dataclass
-class AdaptiveUCB:
+class AdaptiveUCB(Selector):
     """The recommended selector: UCB in units of the returns' own spread, on means that favour late returns.
 
     It makes the same choices at any scale or offset of the rewards, and needs no `return_range`.
@@ -73,10 +76,11 @@ class AdaptiveUCB:
         uses, played = tally.uses, jnp.maximum(tally.uses.sum(), 1)
         overall = (uses * tally.mean).sum() / played
         spread = jnp.sqrt((tally.squares + uses * (tally.mean - overall) ** 2).sum() / played)
-        bonus = jnp.sqrt(jnp.log1p(played) / jnp.maximum(uses, 1))
+        started, total = tally.started, jnp.maximum(tally.started.sum(), 1)
+        bonus = jnp.sqrt(jnp.log1p(total) / jnp.maximum(started, 1))
         # While all returns are equal, as before the first sparse reward, the learners take turns.
         scores = (state - overall) / jnp.where(spread > 0, spread, 1.0) + self.c * bonus
-        owed = (jnp.arange(len(uses)) == 0) & (uses < self.reserve * jnp.sqrt(played + 1))
+        owed = (jnp.arange(len(uses)) == 0) & (started < self.reserve * jnp.sqrt(total + 1))
         return jnp.where(owed, jnp.inf, scores)
 
 
@@ -88,7 +92,7 @@ class Window(NamedTuple):
 
 
 @struct.dataclass
-class SlidingWindowUCB:
+class SlidingWindowUCB(Selector):
     """UCB on the last `window` episodes alone (Garivier and Moulines, 2011).
 
     Attributes:
@@ -116,7 +120,7 @@ class SlidingWindowUCB:
 
     def scores(self, state: Window, tally: Tally) -> Array:
         mine = state.learners == jnp.arange(len(tally.uses))[:, None]
-        uses = mine.sum(1)
-        mean = jnp.where(mine, state.returns, 0.0).sum(1) / jnp.maximum(uses, 1)
+        known, uses = mine.sum(1), mine.sum(1) + tally.open
+        mean = jnp.where(known > 0, (mine * state.returns).sum(1) / jnp.maximum(known, 1), tally.mean)
         bonus = jnp.sqrt(jnp.log1p(uses.sum()) / jnp.maximum(uses, 1))
         return jnp.where(uses > 0, (mean - tally.low) / tally.width + self.c * bonus, jnp.inf)

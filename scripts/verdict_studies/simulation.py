@@ -9,10 +9,9 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from csrl_jax import selection
 from csrl_jax.elimination import Elimination
 from csrl_jax.selection.balancing import RegretBalancing
-from csrl_jax.selection.protocol import Selector
+from csrl_jax.selection.protocol import Draw, Offer, Selector, Situation, Tally, choose, empty_tally
 from csrl_jax.selection.randomised import Randomised
 from csrl_jax.selection.ucb import UCB, AdaptiveUCB, SlidingWindowUCB
 
@@ -37,59 +36,60 @@ class Runs(NamedTuple):
     probability: np.ndarray | None = None
 
 
-def _run(selector: Selector, drops: Array, key: Array, offers: Array) -> tuple[Array, Array, Array]:
-    """One run on `offers: float[E, K]`. Learner 0 is `U`, and with `drops` all count as converged."""
-    size = offers.shape[1]
-    learners = jnp.arange(size)
+def _run(selector: Selector, drops: Array, key: Array, offers: Array) -> tuple[Any, ...]:
+    """One run on `offers: float[waves, N, K]`. A wave's N episodes all start before any of them ends.
+
+    Learner 0 is `U`, and with `drops` all count as converged. `Randomised` always drops by its own test.
+    Led, `U` earns what its guide would, and is recorded as learner K.
+    """
+    size, plans = offers.shape[-1], isinstance(selector, _AmongPlanners)
+    learners, chances = jnp.arange(size), jax.random.uniform(key, offers.shape[:2])
     looser = (learners[:, None] == 0) & (learners > 0)
-    # The order in which `selection.choose` tries them, drawn once since random numbers are slow.
-    turn = jax.random.uniform(key, (size,))
 
-    def play(carry: tuple[Any, selection.Tally, Array], offer: Array) -> tuple[Any, tuple[Array, Array]]:
-        state, tally, dropped_at = carry
-        active, unused = dropped_at == 0, tally.uses == 0
-        scores = jnp.where(active, selector.scores(state, tally), -jnp.inf)
-        k = jnp.argmax(jnp.where(unused.any(), unused * (1 + turn), scores))
-        tally = tally.add(k, offer[k])
-        drop = drops & Elimination().drops(k, streak=tally.uses[k], tally=tally, active=active, looser=looser)
-        dropped_at = jnp.where(drop & (learners == k), tally.uses.sum(), dropped_at)
-        return (selector.observe(state, tally, k, offer[k]), tally, dropped_at), (jnp.int8(k), offer[k])
+    def count(carry: Any, episode: tuple[Draw, Array]) -> tuple[Any, None]:
+        (state, tally, recent, dropped_at), (draw, value) = carry, episode
+        k, active = draw.arm % size, dropped_at == 0
+        tally = tally.add(k, value)
+        state, recent = selector.credit(state, tally, recent, draw, value)
+        if (drop := selector.beaten(state)) is None:
+            drop = drops & Elimination().drops(
+                k, streak=tally.uses[k], tally=tally, active=active, looser=looser
+            )
+        dropped_at = jnp.where(drop & active & (learners == k) & (k > 0), tally.uses.sum(), dropped_at)
+        return (state, tally, recent, dropped_at), None
 
-    tally = selection.empty_tally(size, jnp.array([-jnp.inf, jnp.inf]))
-    start = selector.init(size), tally, jnp.zeros(size, jnp.int32)
-    (_, _, dropped_at), (chosen, returns) = jax.lax.scan(play, start, offers)
-    return chosen, returns, dropped_at
+    def wave(carry: Any, given: tuple[Array, Array]) -> tuple[Any, tuple[Draw, Array]]:
+        state, tally, recent, dropped_at = carry
+        state = selector.prepare(state, Situation(dropped_at == 0, recent, True, not plans, plans))
 
+        def start(tally: Tally, given: tuple[Array, Array]) -> tuple[Tally, tuple[Draw, Array]]:
+            """Random numbers are slow, so `choose` always gets one key, and the others are drawn ahead."""
+            returns, chance = given
+            if isinstance(selector, Randomised):
+                reached = jnp.cumsum(state.offer.probabilities)
+                draw = Draw(jnp.argmax(reached > chance * reached[-1]), state.offer)
+                earns = jnp.where(draw.arm == size, state.offer.guide, draw.arm)
+            else:
+                earns = choose(key, scores=selector.scores(state, tally), tally=tally, active=dropped_at == 0)
+                draw = Draw(earns)
+            return tally.start(draw.arm % size), (draw, returns[earns])
 
-def _randomised_run(selector: Randomised, drops: Array, key: Array, offers: Array) -> tuple[Array, ...]:
-    """It always drops by its own test. Led, `U` earns what its guide would, and is recorded as learner K."""
-    size, plans = offers.shape[1], isinstance(selector, _AmongPlanners)
+        tally, episodes = jax.lax.scan(start, tally, given)
+        return jax.lax.scan(count, (state, tally, recent, dropped_at), episodes)[0], episodes
 
-    def play(carry: tuple[Any, Array], inputs: tuple[Array, Array]) -> tuple[Any, tuple[Array, ...]]:
-        (state, dropped_at), (returns, draw) = carry, inputs
-        offer = selector.offer(state, active=dropped_at == 0, baseline=True, leads=not plans, plans=plans)
-        reached = jnp.cumsum(offer.probabilities)
-        arm = jnp.argmax(reached > draw * reached[-1])
-        value = returns[jnp.where(arm == size, offer.guide, arm)]
-        state = selector.observe(state._replace(offer=offer, arm=arm), value)
-        drop = selector.beaten(state) & (jnp.arange(size) == arm) & (arm > 0)
-        dropped_at = jnp.where(drop, state.episodes.astype(jnp.int32), dropped_at)
-        return (state, dropped_at), (jnp.int8(arm), value, offer.by_learner())
-
-    start, draws = (selector.init(size), jnp.zeros(size, jnp.int32)), jax.random.uniform(key, (len(offers),))
-    (_, dropped_at), (chosen, returns, probability) = jax.lax.scan(play, start, (offers, draws))
-    return chosen, returns, dropped_at, probability
-
-
-@jax.jit
-def _runs(selector: Any, drops: Array, keys: Array, offers: Array) -> tuple[Array, ...]:
-    run: Any = _randomised_run if isinstance(selector, Randomised) else _run
-    return jax.vmap(run, in_axes=(None, None, 0, 1))(selector, drops, keys, offers)
+    tally = empty_tally(size, jnp.array([-jnp.inf, jnp.inf]))
+    first = selector.init(size), tally, jnp.zeros(size), jnp.zeros(size, jnp.int32)
+    (*_, dropped_at), episodes = jax.lax.scan(wave, first, (offers, chances))
+    (arms, offer), returns = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), episodes)
+    return jnp.int8(arms), returns, dropped_at, offer and jax.vmap(Offer.by_learner)(offer)
 
 
-def simulate(selector: Any, offers: np.ndarray, *, drops: bool, seed: int) -> Runs:
-    """Independent runs, given what each learner would earn: `offers: float[E, R, K]`."""
+_runs = jax.jit(jax.vmap(_run, in_axes=(None, None, 0, 2)))
+
+
+def simulate(selector: Selector, offers: np.ndarray, *, drops: bool, seed: int) -> Runs:
+    """Independent runs, given what each learner would earn: `offers: float[waves, N, R, K]`."""
     if isinstance(selector, SlidingWindowUCB):  # a window longer than the run only costs time
-        selector = dataclasses.replace(selector, window=min(selector.window, len(offers)))
-    keys = jax.random.split(jax.random.key(seed), offers.shape[1])
-    return Runs(*map(np.asarray, _runs(selector, drops, keys, offers.astype(np.float32))))
+        selector = dataclasses.replace(selector, window=min(selector.window, offers[..., 0, 0].size))
+    keys = jax.random.split(jax.random.key(seed), offers.shape[2])
+    return Runs(*jax.device_get(_runs(selector, drops, keys, offers.astype(np.float32))))

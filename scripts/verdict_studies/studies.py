@@ -33,14 +33,18 @@ class Rates(NamedTuple):
 
 
 def _pools(
-    case: Case, selectors: Mapping[str, Selector], runs: int, rng: np.random.Generator
+    case: Case, selectors: Mapping[str, Selector], runs: int, parallel: int, rng: np.random.Generator
 ) -> dict[str, tuple[evidence.Evidence, float]]:
     """Each selector's evidence from whole batches of independent runs, and the share that dropped it."""
-    time = np.linspace(0, 1, case.episodes, dtype=np.float32)[:, None, None]
+    waves = math.ceil(case.episodes / parallel)  # the learners improve only between them
+    time = np.linspace(0, 1, waves, dtype=np.float32).repeat(parallel)[:, None, None]
     batches: dict[str, list[evidence.Evidence]] = {name: [] for name in selectors}
     drops: dict[str, list[np.ndarray]] = {name: [] for name in selectors}
     for _ in range(math.ceil(runs / BATCH)):
-        offers, seed = case.draw(rng, BATCH, time), int(rng.integers(2**31))
+        offers, seed = (
+            case.draw(rng, BATCH, time).reshape(waves, parallel, BATCH, -1),
+            int(rng.integers(2**31)),
+        )
         for name, selector in selectors.items():
             chosen, returns, dropped_at, drawn = simulate(selector, offers, drops=case.drops, seed=seed)
             drops[name].append(dropped_at[:, RULE] > 0)
@@ -61,11 +65,12 @@ def deal(runs: int, studies: int, seeds: int, rng: np.random.Generator) -> np.nd
 
 
 def measure(
-    case: Case, selectors: Mapping[str, Selector], *, studies: int, runs: int, seed: int
+    case: Case, selectors: Mapping[str, Selector], *, studies: int, runs: int, seed: int, parallel: int = 1
 ) -> Iterator[Rates]:
-    """The rates for each selector and each of the case's numbers of seeds."""
+    """The rates for each selector and each of the case's numbers of seeds, with `parallel` episodes open."""
     rng = np.random.default_rng(seed)
-    for name, (pool, dropped) in _pools(case, selectors, min(runs, studies * max(case.seeds)), rng).items():
+    pools = _pools(case, selectors, min(runs, studies * max(case.seeds)), parallel, rng)
+    for name, (pool, dropped) in pools.items():
         for seeds in case.seeds:
             found = gains.estimate(pool.take(deal(len(pool.total), studies, seeds, rng)))
             missed = np.nan if case.gain is None else (found.low > case.gain) | (found.high < case.gain)

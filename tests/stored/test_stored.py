@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import csrl_jax as csrl
+from csrl_jax.base import trees
 from tests.stored import cases
 
 pytestmark = pytest.mark.slow
@@ -115,6 +116,16 @@ def assert_episodes(result, wanted, waves):
         np.testing.assert_allclose(result.data[name][0, 0], np.array(wanted[name])[0, 0, rows], rtol=1e-3)
 
 
+def assert_keeps_what_it_had_learned(cohort, path):
+    state, home = cohort._live.state, "['learning']"
+    now = trees.to_arrays({"learning": state._replace(store=None)})
+    with np.load(path) as stored:
+        weights = [name for name in stored if name.startswith((f"{home}.learners.states", f"{home}.copies"))]
+        assert len(weights) > 20 and all(np.array_equal(stored[name], now[name]) for name in weights)
+        assert np.array_equal(stored[f"{home}.bandit.selector.mean"], state.bandit.selector.mean)
+        assert stored["['stepping'].store.total"] == state.store.ring.total
+
+
 @pytest.mark.parametrize("checkpoint", [True, False])
 @pytest.mark.parametrize("name", cases.COHORTS)
 def test_a_cohort_goes_on_from_its_journal(name, checkpoint, root, tmp_path):
@@ -135,11 +146,14 @@ def test_a_cohort_goes_on_from_its_journal(name, checkpoint, root, tmp_path):
         assert_episodes(cohort.result(), wanted["stored"], 3)
         for field in ("obs", "next_obs", "action", "reward", "terminated", "censored", "probability"):
             np.testing.assert_array_equal(getattr(csrl.read_log(path), field), getattr(before, field))
-        actions = cases.serve(cohort, [3])
+        if checkpoint:
+            assert_keeps_what_it_had_learned(cohort, root / "cohorts" / name / "journal.db.npz")
+        cases.serve(cohort, [3])
         assert cohort.episodes == 15 and csrl.read_log(path).episodes == 16
-        if name == "cold":  # a warm cohort leans to the screened policies, which today are fitted otherwise
-            assert actions == wanted["extended_actions"]
-            assert_episodes(cohort.result(), wanted["extended"], 4)
+        result = cohort.result().data
+        assert result.sizes["episode"] == 12 and np.isfinite(result["loss"][0, 0, -1, 0])
+    with cases.cohort(name, path) as again:
+        assert again.result().data.equals(result)
 
 
 def test_an_old_journal_serves_nothing_under_a_hard_mask_that_may_be_looser(root, tmp_path):

@@ -119,7 +119,8 @@ def program_for(learner, batch):
 
 def test_runs_that_are_out_of_step_fall_into_step_and_then_share_every_update():
     program = program_for(DQN.replace(train_every=8), 4)
-    runs = [program.start(program.example)._replace(steps=jnp.int32(steps)) for steps in (0, 3, 5, 6)]
+    start = program.start(program.example)._replace(next_burst=jnp.int32(8))
+    runs = [start._replace(steps=jnp.int32(steps)) for steps in (0, 3, 5, 6)]
     settings, goals = program.join([program.example] * 4), program.join([np.int32([1000, -1])] * 4)
     states, _ = program.advance(settings, program.join(runs), goals, 30)
     assert len(set((states.steps % 8).tolist())) == 1 and states.steps.min() > 30

@@ -1,7 +1,6 @@
 """A deployment budget, seen from outside: through what the acting policies reveal of themselves."""
 
 import itertools
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,11 @@ from flax import struct
 from gymnax.environments import environment, spaces
 
 import csrl_jax as csrl
-from csrl_jax import deployment, selection
+from csrl_jax import deployment
 from csrl_jax.learners import Learner, Traits
 from csrl_jax.learners.protocol import Choice, Report
 from csrl_jax.learners.replay import Replay
+from csrl_jax.selection.protocol import Situation, empty_tally
 from scripts.reproduction.linear_mdp import restricted_task
 
 LENGTH, EPISODES = 3, 120
@@ -116,13 +116,11 @@ def test_the_information_schedule_divides_new_information_evenly_whatever_came_b
     def starts(information):
         terms = csrl.Budget(6, 729, "information").traced()
         current, made = deployment.first(terms, 3), []
-        bandit = SimpleNamespace(tally=selection.empty_tally(3, jnp.array([0.0, 1.0])))
-        episodes = np.arange(1, 730)
+        episodes, uses = np.arange(1, 730), np.zeros(3, int)
         while (due := deployment.is_due(terms, current, episodes=episodes, information=information)).any():
-            bandit.episodes = episodes[due & (episodes > current.start)][0]
-            amount = information[bandit.episodes - 1]
-            current = deployment.following(terms, current, bandit, amount, lambda _: jnp.ones(3) / 3)
-            made.append(bandit.episodes)
+            made.append(now := episodes[due & (episodes > max(made, default=0))][0])
+            known = {"episodes": now, "information": information[now - 1], "uses": uses}
+            current = deployment.following(terms, current, lambda _: jnp.ones(3) / 3, **known)
         return made
 
     steady = np.log(np.arange(1, 730))
@@ -132,14 +130,14 @@ def test_the_information_schedule_divides_new_information_evenly_whatever_came_b
 
 
 def test_shares_are_those_of_the_selector_if_returns_stay_as_they_are():
-    tally = selection.empty_tally(4, jnp.array([0.0, 1.0]))
+    tally = empty_tally(4, jnp.array([0.0, 1.0]))
     for k, value in enumerate([0.2, 0.9, 0.5, 1.0]):
         tally = tally.add(k, value)
     uses = np.ones(4)
     for h in range(5, 205):
         uses[np.argmax(tally.mean[:3] + np.sqrt(np.log(h) / uses[:3]))] += 1
     active = jnp.array([True, True, True, False])
-    shares = deployment.simulate_shares(csrl.UCB(), (), tally, active=active, recent=tally.mean, episodes=200)
+    shares = csrl.UCB().shares((), tally, Situation(active, tally.mean, True, False, False), 200)
     np.testing.assert_allclose(shares, (uses - 1) / 200, atol=1e-6)
 
 

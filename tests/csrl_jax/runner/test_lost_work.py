@@ -109,8 +109,8 @@ def test_an_agent_that_cannot_fit_is_refused():
 
 def test_an_agent_goes_on_past_two_to_the_31_steps():
     agent, obs, almost = csrl.Agent(np.ones(1), 2, learner=LINEAR_DQN), np.ones(1), 2**31 - 12
-    agent._advance(steps=almost)
-    agent._stepping = agent._stepping._replace(steps=jnp.int32(almost))
+    agent._live.decisions = almost
+    agent._live.state = agent._live.state._replace(steps=jnp.int32(almost), next_burst=jnp.int32(almost))
     for _ in range(30):
         agent.act(obs)
         agent.observe(obs, 1.0, True)

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from csrl_jax import UCB, selection
+from csrl_jax import UCB
+from csrl_jax.selection import protocol
 from tests.toys import tally_of
 
 T, F = True, False
@@ -23,10 +24,14 @@ def test_without_a_range_returns_are_scaled_by_those_seen():
 
 
 def test_unused_learners_go_first_in_random_order_and_dropped_ones_never():
-    def choose(key, count):
+    def choose(key, count, waiting=(0, 0, 0, 0)):
         scores, active = jnp.array([0.0, 9.0, 5.0, 1.0]), jnp.array([T, F, T, T])
-        return selection.choose(key, scores=scores, count=jnp.array(count), active=active)
+        tally = tally_of([[1] * uses for uses in count])._replace(open=jnp.array(waiting))
+        return protocol.choose(key, scores=scores, tally=tally, active=active)
 
     keys = jax.random.split(jax.random.key(0), 40)
     assert set(jax.vmap(lambda key: choose(key, [0, 0, 1, 0]))(keys).tolist()) == {0, 3}
     assert choose(keys[0], [1, 0, 1, 1]) == 2
+    # One whose first return is still to come is kept at an even share, and its score is not read.
+    assert choose(keys[0], [1, 0, 0, 1], [4, 0, 3, 2]) == 2
+    assert choose(keys[0], [1, 0, 0, 1], [1, 0, 3, 2]) == 3

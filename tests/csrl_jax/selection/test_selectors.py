@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import csrl_jax as csrl
-from csrl_jax import selection
+from csrl_jax.selection.protocol import empty_tally
+from tests.toys import tally_of
 
 EPISODES = 300
 RISING = np.stack([np.linspace(0.1, 0.9, EPISODES), np.full(EPISODES, 0.5), np.full(EPISODES, 0.3)])
@@ -22,7 +23,7 @@ def choices(selector, payoffs, bounds=(0.0, 1.0)):
         tally = tally.add(k, offered[k])
         return (selector.observe(state, tally, k, offered[k]), tally), k
 
-    start = selector.init(len(payoffs)), selection.empty_tally(len(payoffs), jnp.array(bounds))
+    start = selector.init(len(payoffs)), empty_tally(len(payoffs), jnp.array(bounds))
     return np.asarray(jax.lax.scan(play, start, jnp.asarray(payoffs, jnp.float32).T)[1])
 
 
@@ -91,6 +92,19 @@ def test_selectors_that_forget_notice_a_learner_that_has_overtaken():
         for selector in (csrl.UCB(0.05), csrl.AdaptiveUCB(), csrl.SlidingWindowUCB(0.05, 40))
     ]
     assert late[0] < 0.1 and min(late[1:]) > 0.8
+
+
+@pytest.mark.parametrize(
+    "selector", [csrl.UCB(), csrl.AdaptiveUCB(), csrl.SlidingWindowUCB(), csrl.RegretBalancing()]
+)
+def test_episodes_that_start_together_are_spread_over_learners_that_are_close(selector):
+    returns = [[5.0, 5.4] * 10, [5.0, 5.3] * 10, [5.1, 5.3] * 10]
+    state, tally = selector.init(3), tally_of([[], [], []])
+    for k, value in zip([0, 1, 2] * 20, np.transpose(returns).ravel(), strict=True):
+        tally = tally.add(k, value)
+        state = selector.observe(state, tally, k, value)
+    tally = jax.lax.fori_loop(0, 200, lambda _, x: x.start(jnp.argmax(selector.scores(state, x))), tally)
+    assert tally.open.sum() == 200 and tally.open.min() > 10
 
 
 @pytest.mark.parametrize(

@@ -3,25 +3,15 @@
 import functools
 import os
 import threading
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from csrl_jax.agent import ceiling
-from csrl_jax.agent.history import as_result
-from csrl_jax.agent.limits import Limits
-from csrl_jax.agent.probes import Probes
-from csrl_jax.agent.reader import Reader
-from csrl_jax.agent.schema import Schema
-from csrl_jax.agent.steps import Logged, Steps
-from csrl_jax.agent.warm_start import WarmStart
 from csrl_jax.base import contexts, scaling, trees
-from csrl_jax.base.errors import InputError, SweepWarning, check_count, check_range
+from csrl_jax.base.errors import InputError, check_count, check_range
 from csrl_jax.base.inputs import fields_of
 from csrl_jax.deployment import Budget
 from csrl_jax.elimination import Elimination
@@ -31,41 +21,24 @@ from csrl_jax.loop.effects import Effects
 from csrl_jax.loop.fingerprint import Fingerprint
 from csrl_jax.loop.methods import Method, Run, make_settings, resolve_one
 from csrl_jax.loop.problem import Problem
-from csrl_jax.loop.state import Status
+from csrl_jax.loop.state import Settings, Status
 from csrl_jax.policy.greedy import Policy
 from csrl_jax.policy.privacy import without_rare_features
 from csrl_jax.results.collect import CAUSES
 from csrl_jax.results.result import Result
-from csrl_jax.rules.rule import Rule
 from csrl_jax.rules.sets import Restrictions, as_restrictions
 from csrl_jax.selection.protocol import Selector
 from csrl_jax.selection.randomised import Randomised
+from csrl_jax.serving.history import as_result
+from csrl_jax.serving.limits import Limits
+from csrl_jax.serving.live import Live
+from csrl_jax.serving.probes import Probes
+from csrl_jax.serving.programs import Programs
+from csrl_jax.serving.reader import Reader
+from csrl_jax.serving.schema import Schema
+from csrl_jax.serving.warm_start import WarmStart
 
 F = TypeVar("F", bound=Callable[..., Any])
-_CHUNK = 256
-_BY_HAND = Rule(lambda view: jnp.bool(True))
-"""Marks a set as having a hard mask. The masks themselves arrive as data."""
-
-
-class Progress(NamedTuple):
-    """Where the conversation stands.
-
-    Attributes:
-        steps, length: outcomes observed, in all and in this episode.
-        awaiting: an action has been given, and its outcome not yet observed.
-        masked: masks have been passed by hand, at any time.
-        owes_mask: the last `act` had a mask, and no mask is known for the state that it led to.
-        logged: the episodes of logs that fill a planner's memory.
-        bursts: those of updates made on a log.
-    """
-
-    steps: int = 0
-    length: int = 0
-    awaiting: bool = False
-    masked: bool = False
-    owes_mask: bool = False
-    logged: int = 0
-    bursts: int = 0
 
 
 def guarded(method: F) -> F:
@@ -82,6 +55,9 @@ def guarded(method: F) -> F:
 
 class Core:
     """One run whose environment is the caller's. `Agent` describes the arguments."""
+
+    _many = False
+    """Whether several episodes may be open at once."""
 
     def __init__(
         self,
@@ -126,9 +102,13 @@ class Core:
         self._functions = Problem(None, None, scaling.as_function(scale_observation), shape_reward)
         self._given = observations, actions, rules
         self._set_up(Schema(observations, actions, rules, columns), _warm_start)
+        self._start()
+
+    def _start(self) -> None:
+        """Set up what a subclass keeps, once the run's first state is there."""
 
     def _set_up(self, schema: Schema, start: WarmStart | None) -> None:
-        """Make the programs and the first state. With a `start`, call `_warm_up` next."""
+        """Make the programs and the first state. With a `start`, `_warm_up` must follow."""
         parts, rules, problem = self._parts, schema.rules, self._functions
         if start:
             parts = replace(parts, learner=start.learner(parts.learner, schema))  # type: ignore[arg-type]
@@ -137,11 +117,11 @@ class Core:
         self._limits = Limits(learner, schema.space, schema.num_actions, scaled)
         if not scaled and not learner.traits.plans and not learner.traits.states:
             problem = replace(problem, scale_observation=schema.encoder(learner))
-        self._schema, self._rules, self._first_action = schema, rules, schema.first_action
+        self._schema, self._first_action = schema, schema.first_action
         self._reader = Reader(problem, schema, self._example_state)
-        self._build(learner, self._limits.first_state)
+        self._scale, programs = self._programs(settings)
+        self._live = Live(programs, settings, rules, parts.learner)  # type: ignore[arg-type]
         self._shaped = None if problem.shape_reward is None else jax.jit(problem.shaped)
-        self._settings = jax.device_put(settings)
         self._identity = trees.describe(
             {
                 "env": {
@@ -166,17 +146,7 @@ class Core:
         self._fingerprint = Fingerprint(
             self._identity, problem, rules, schema.num_actions, schema.spec, schema.domain
         )
-        self._progress = Progress()
-        self._steps.check_memory(self._settings)
-        self._stepping, self._learning = self._steps.init(self._settings)
-        self._rows: list[np.ndarray] = []
-        self._told: list[str] = []
         self._probes = Probes()
-        self._ceiling = ceiling.Ceiling() if ceiling.applies(parts.learner) else None
-        self._start()
-
-    def _start(self) -> None:
-        """Set up what a subclass keeps, once the run's first state is there."""
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
@@ -187,61 +157,61 @@ class Core:
 
     def _warm_up(self, start: WarmStart) -> None:
         """Learn from the log, and let the screening's estimates seed the selector."""
+        live = self._live
         if logged := start.transitions(self._reader):
-            self._remember(logged)
-            self._train_on_log(start.bursts(self._settings.learner))
-        bandit = self._learning.bandit
+            live.remember(logged, start.bursts(live.settings.learner))
         worse = start.found("worse") & (np.arange(len(self._rules)) > 0)
-        self._told += [
+        live.told += [
             f"In the log, {self._rules.names[k]!r} does worse than current practice, so it is not tried."
             for k in np.flatnonzero(worse)
         ]
-        bandit = bandit._replace(active=bandit.active & ~worse)
-        bandit = self._steps.seeded(
-            self._settings, bandit, start.seeded(self._settings.selector, bandit.selector)
-        )
-        self._learning = self._learning._replace(bandit=bandit).deployed()
+        live.seed(start.seeded(live.settings.selector, live.state.bandit.selector), worse)
+
+    @property
+    def _rules(self) -> Restrictions:
+        return self._live.rules
 
     @property
     @guarded
     def episodes(self) -> int:
         """The number of finished episodes."""
-        return len(self._rows)
+        return self._live.finished
 
     @property
     @guarded
     def active(self) -> list[str]:
         """The names of the restrictions that have not been dropped."""
-        return [self._rules.names[k] for k in np.flatnonzero(self._learning.bandit.active)]
+        return [self._rules.names[k] for k in np.flatnonzero(self._live.state.bandit.active)]
 
     @property
     @guarded
     def deployments(self) -> int | None:
         """Under a budget, the number of the deployment that `restriction` belongs to, from 1."""
-        current = self._learning.bandit.deployment
+        current = self._live.state.bandit.deployment
         return current and int(current.number)
 
     @property
     @guarded
     def shares(self) -> dict[str, float] | None:
         """Under a budget, each restriction's share of that deployment's episodes."""
-        current = self._learning.bandit.deployment
+        current = self._live.state.bandit.deployment
         return current and dict(zip(self._rules.names, current.shares.tolist(), strict=True))
 
     @guarded
     def result(self) -> Result:
         """The finished episodes, as the result of a sweep with one method and one seed."""
-        if not self._rows:
+        if not self._live.records:
             raise InputError("There is no result yet: no episode has finished.")
-        return self._result(np.stack(self._rows))
+        return self._result(np.stack(self._live.records))
 
     def _result(self, rows: np.ndarray, *notes: str) -> Result:
-        settings, learning = jax.device_get(self._settings), self._learning
-        run = Run((0, 0), self._method, {}, self._rules, settings, len(rows))
-        config = self._identity | {"name": self._name, "warnings": [*self._told, *notes]}
-        config["kernel"] = {self._method: "native" if self._steps.native else "jax"}
-        status, best = Status(int(learning.status)), int(learning.bandit.best)
-        return as_result(self._reader.problem, run, rows, status, best, config)
+        live, state = self._live, self._live.state
+        run = Run((0, 0), self._method, {}, self._rules, jax.device_get(live.settings), len(rows))
+        config = self._identity | {"name": self._name, "warnings": [*live.told, *notes]}
+        config["kernel"] = {self._method: "native" if live.programs.native else "jax"}
+        return as_result(
+            self._reader.problem, run, rows, Status(int(state.status)), state.bandit.best, config
+        )
 
     @guarded
     def policy(self, restriction: str | None = None, *, deployed: bool = False) -> Policy:
@@ -249,12 +219,14 @@ class Core:
 
         Under a budget, `deployed` gives it as it last acted, without the training since.
         """
-        if status := Status(int(self._learning.status)):
+        live = self._live
+        name = self._rules.names[live.state.bandit.best] if restriction is None else restriction
+        rules, example, k = self._rules.only(name), self._reader.spec, self._rules.names.index(name)
+        live.flush()
+        state, learner = live.learned(k) if self._many else live.state, live.settings.learner
+        if status := Status(int(state.status)):
             raise InputError(f"There is no policy: {CAUSES[status]}.")
-        name = self._rules.names[int(self._learning.bandit.best)] if restriction is None else restriction
-        rules, example = self._rules.only(name), self._reader.spec
-        plans = self._learning.learners.reports.switches[self._rules.names.index(name)]
-        if self._settings.learner.traits.plans and not plans:
+        if learner.traits.plans and not state.learners.reports.switches[k]:
             raise InputError(
                 f"{name!r} has no policy yet: a planner makes one when its first episode starts."
             )
@@ -265,14 +237,13 @@ class Core:
             example = example._replace(
                 info=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), info)
             )
-        states = self._learning.acting if deployed else self._learning.learners.states
-        k = np.int32(self._rules.names.index(name))
-        state = self._steps.final(self._settings, states, self._learning.bandit, k)
+        states = state.acting if deployed else state.learners.states
+        actor = live.programs.final(live.settings, states, state.bandit, np.int32(k))
         return Policy(
-            learner=jax.device_get(self._settings.learner),
-            learner_state=without_rare_features(self._settings.learner, state, self._stepping.store),
+            learner=jax.device_get(learner),
+            learner_state=without_rare_features(learner, actor, state.store),
             restrictions=rules,
-            num_actions=self._shapes.num_actions,
+            num_actions=self._schema.num_actions,
             scale_observation=self._scale,
             example=example,
             first_action=self._first_action,
@@ -280,80 +251,16 @@ class Core:
             labels=self._schema.labels,
         )
 
-    def _build(self, learner: Learner, first_state: int) -> None:
-        """Make the programs. A planner's tables start at the observation `first_state`."""
-        problem, rules, size, obs = (
-            self._reader.problem,
-            self._reader.rules,
-            self._reader.num_actions,
-            self._reader.spec.obs,
-        )
-        if first_state:
+    def _programs(self, settings: Settings) -> tuple[Callable[[Any], Any] | None, Programs]:
+        """What learners see of an observation, and the programs. A planner numbers its states from 0."""
+        problem, rules, obs = self._reader.problem, self._reader.rules, self._reader.spec.obs
+        size, first = self._schema.num_actions, self._limits.first_state
+        if first:
             perceive = problem.perceive
-            problem = replace(problem, scale_observation=lambda x: perceive(x) - first_state)
+            problem = replace(problem, scale_observation=lambda x: perceive(x) - first)
 
         def allowed(state: Any) -> jax.Array:
-            return rules.at_observation(state + first_state if first_state else state, size)
+            return rules.at_observation(state + first if first else state, size)
 
-        self._first_state, self._scale = first_state, problem.scale_observation
-        self._shapes = Shapes(jax.eval_shape(problem.perceive, obs), size, len(rules), allowed)
-        self._steps = Steps(problem, rules, self._shapes, obs, learner)
-
-    def _advance(self, **changes: Any) -> None:
-        self._progress = self._progress._replace(**changes)
-
-    @property
-    def _trained_rules(self) -> Restrictions:
-        """A mask passed by hand may veto a rule's only action, and then its learner has work to do."""
-        if self._progress.masked and self._rules.single_action.any():
-            return replace(self._rules, hard=_BY_HAND)
-        return self._rules
-
-    def _learn(self, first: int, count: int) -> Any:
-        """`count` bursts, with the randomness of the steps from `first`. Gives the chosen learner's actor."""
-        stepping, learning = self._stepping, self._learning
-        learners, store, actor = self._steps.learn(
-            self._settings,
-            self._trained_rules,
-            learning.bandit,
-            learning.learners,
-            stepping.store,
-            np.int64(first).astype(np.int32),  # the count of steps goes round, as in `StepState`
-            np.int32(count),
-        )
-        self._stepping, self._learning = stepping._replace(store=store), learning._replace(learners=learners)
-        return actor
-
-    def _train_on_log(self, bursts: int) -> None:
-        """Updates on a log. They take their randomness from negative steps, which acting never reaches."""
-        for done in range(0, bursts, _CHUNK):
-            count = min(_CHUNK, bursts - done)
-            self._advance(bursts=self._progress.bursts + count)
-            self._learn(-self._progress.bursts, count)
-            jax.block_until_ready(self._learning)
-
-    def _remember(self, logged: Logged) -> None:
-        size = len(logged.action)
-        for start in range(0, size, _CHUNK):
-            at = np.minimum(np.arange(start, start + _CHUNK), size - 1)
-            chunk, count = jax.tree.map(lambda x, at=at: x[at], logged), np.int32(min(_CHUNK, size - start))
-            store = self._steps.remember(self._settings, self._stepping.store, chunk, count)
-            self._stepping = self._stepping._replace(store=store)
-
-    def _watch(self, steps: Iterable[ceiling.Step]) -> None:
-        """Keep the learner's bound above the rewards of these steps."""
-        own, learner = self._ceiling, self._parts.learner
-        if own and (notes := [note for step in steps if (note := own.add(learner, step))]):
-            self._set_ceiling(vars(own))
-            self._tell(notes[-1])
-
-    def _set_ceiling(self, stored: dict[str, Any] | None) -> None:
-        """The bounds are traced, so nothing is compiled again."""
-        if self._ceiling:
-            self._ceiling = ceiling.Ceiling(**stored or {})
-            parts = replace(self._parts, learner=self._ceiling.raised(self._parts.learner))
-            self._settings = jax.device_put(make_settings(parts, self._seed, self._return_range))
-
-    def _tell(self, note: str) -> None:
-        self._told.append(note)
-        warnings.warn(note, SweepWarning, stacklevel=8)
+        shapes = Shapes(jax.eval_shape(problem.perceive, obs), size, len(rules), allowed, self._many)
+        return problem.scale_observation, Programs(problem, rules, shapes, obs, settings)

@@ -3,39 +3,45 @@
 import copy
 import math
 import os
-import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from csrl_jax.agent import warm_start
-from csrl_jax.agent.ceiling import Step
-from csrl_jax.agent.core import Core, Progress, guarded
-from csrl_jax.agent.probes import Probes, is_probe
-from csrl_jax.agent.reader import count_rows
-from csrl_jax.agent.schema import Schema
-from csrl_jax.agent.steps import Observation, StepResult
 from csrl_jax.base import files, trees
-from csrl_jax.base.errors import InputError, SweepWarning
+from csrl_jax.base.control import first
+from csrl_jax.base.errors import InputError
 from csrl_jax.base.inputs import as_array, as_path
 from csrl_jax.logs.log import Log
-from csrl_jax.loop import migrations
 from csrl_jax.loop.fingerprint import refusal
-from csrl_jax.loop.state import Record, Status
-from csrl_jax.results.collect import CAUSES
+from csrl_jax.loop.state import Record
 from csrl_jax.rules import check
 from csrl_jax.rules.rule import View
 from csrl_jax.screening.screening import Screening
+from csrl_jax.serving import migrations, warm_start
+from csrl_jax.serving.core import Core, guarded
+from csrl_jax.serving.probes import Probes, is_probe
+from csrl_jax.serving.programs import Observation, Signals
+from csrl_jax.serving.reader import count_rows
+from csrl_jax.serving.schema import Schema
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
-class Pending(NamedTuple):
-    """An outcome that is not stored yet, because the next `act` may narrow its hard `mask: bool[A]`."""
+class Decision(NamedTuple):
+    """The latest one: its observation as a row of a batch of one, and its `Choice` as `float[3]`."""
 
-    result: StepResult
+    row: np.ndarray
+    choice: np.ndarray
+
+
+class Outcome(NamedTuple):
+    """One that is not shared yet, because the next `act` may narrow its hard `mask: bool[A]`."""
+
+    observation: Observation
+    row: np.ndarray
+    reward: np.ndarray
     mask: np.ndarray
 
 
@@ -58,20 +64,28 @@ class Agent(Core):
     """
 
     def _start(self) -> None:
-        self._pending: Pending | None = None
-        self._find_actor()
+        """It is a cohort of one, whose next episode is drawn as soon as the last has ended."""
+        (self._slot,) = self._live.start(0, 1)
+        self._decision: Decision | None = None
+        self._outcome: Outcome | None = None
+        self._owes_mask = False  # the last `act` had a mask, and none is known for the state that it led to
+        self._logged = 0  # the episodes of logs that fill a planner's memory
 
     @property
     @guarded
     def restriction(self) -> str:
         """The name of the restriction that acts in this episode, or in the next if none is under way."""
-        return self._rules.names[int(self._learning.bandit.chosen)]
+        return self._rules.names[self._slot.learner]
 
     @property
     @guarded
     def awaits_outcome(self) -> bool:
         """Whether the next call must be `observe`."""
-        return self._progress.awaiting
+        return self._awaits
+
+    @property
+    def _awaits(self) -> bool:
+        return self._decision is not None and self._outcome is None
 
     @guarded
     def act(self, obs: Any, info: Any = None, *, state: Any = None, mask: Any = None) -> int:
@@ -83,30 +97,34 @@ class Agent(Core):
                 still hold if the observation is the same.
             mask: `bool[A]`, a hard mask for this decision. The last transition's target obeys it too.
         """
-        if self._progress.awaiting:
+        if self._awaits:
             raise InputError("`act` was called twice. First pass the last action's outcome to `observe`.")
-        self._limits.check(episodes=self.episodes + self._progress.logged + 1, step=self._progress.length)
-        pending, given = self._pending, self._read_mask(mask)
-        if pending is not None:
-            given &= pending.mask
-        observation = self._observation(obs, state, info).under(given)
-        if not observation.masks[-1].any():
-            advice = " If that ends the episode, call `truncate` with this mask." if pending else ""
-            raise InputError(f"The hard mask allows no action at this observation, or read a NaN.{advice}")
+        live, slot, outcome = self._live, self._slot, self._outcome
+        step = slot.steps + (outcome is not None)
+        self._limits.check(episodes=live.finished + self._logged + 1, step=step)
+        given = outcome.mask if outcome and mask is None else self._read_mask(mask)
+        if outcome and mask is not None:
+            given &= outcome.mask
+        observation, masked = self._observation(obs, state, info), mask is not None or not given.all()
+        if outcome and observation is outcome.observation and not masked:
+            row = outcome.row
+        else:
+            observation = observation.under(given)
+            if not observation.masks[-1].any():
+                advice = " If that ends the episode, call `truncate` with this mask." if outcome else ""
+                raise InputError(
+                    f"The hard mask allows no action at this observation, or read a NaN.{advice}"
+                )
+            row = self._row(observation)
 
-        result = pending and pending.result._replace(observation=pending.result.observation.under(given))
-        masked = mask is not None or not given.all()
-        self._advance(awaiting=True, owes_mask=masked, masked=self._progress.masked or masked)
-        steps, length = self._progress[:2]
-        if self._steps.is_update_time(self._settings, steps=steps, length=length):
-            if result is not None:
-                self._turn(result, None)
-            self._learn(steps, 1)
-            result = None
-        if length == 0 and self._learning.copies is not None:
-            self._freeze()
-        self._turn(result, observation)
-        return int(self._stepping.choice.action) + self._first_action
+        self._owes_mask, live.masked = masked, live.masked or masked
+        if outcome:
+            self._share(row, outcome.reward, False, False)
+        live.learn([slot], [step])
+        choice = live.decide([slot], [step], row)[0]
+        self._decision, self._outcome = Decision(row, choice), None
+        live.decisions += 1
+        return int(choice[0]) + self._first_action
 
     @guarded
     def observe(
@@ -129,7 +147,7 @@ class Agent(Core):
             info, state: for rules that read them.
             mask: the hard mask at `obs`. It may wait for the next `act`, unless `truncated`.
         """
-        if not self._progress.awaiting:
+        if not self._awaits:
             raise InputError("`observe` takes the outcome of an action. Call `act` first.")
         value = as_array("reward", reward, (), np.float32)
         shaped = float(self._shaped(value) if self._shaped else value)
@@ -151,35 +169,22 @@ class Agent(Core):
 
         if not ended or is_probe(view):
             self._probes.offer(view, value)
-        self._pending = Pending(
-            StepResult(Observation(view.obs, masks), np.array([value, ended, last], np.float32)), given
-        )
-        before = self._progress
-        taken = self._ceiling and jax.device_get((self._stepping.world.obs, self._stepping.choice.action))
-        self._advance(
-            steps=before.steps + 1,
-            length=before.length + 1,
-            awaiting=False,
-            masked=before.masked or mask is not None,
-            owes_mask=before.owes_mask and mask is None,
-        )
+        observation = Observation(view.obs, masks)
+        self._outcome = Outcome(observation, self._row(observation), value, given)
+        self._live.masked |= mask is not None
+        self._owes_mask &= mask is None
         if last:
-            self._conclude(self._pending)
-        if taken:
-            self._watch([Step(taken[0], before.length, int(taken[1]), shaped, last)])
+            self._finish(self._outcome, given, ended)
 
     @guarded
     def truncate(self, *, mask: Any = None) -> None:
         """End the episode at the last observation, as if `observe` had been told `truncated`."""
-        if self._progress.awaiting:
+        if self._awaits:
             raise InputError("An action awaits its outcome. Pass that to `observe`, with `truncated=True`.")
-        if self._pending is not None:
-            given = self._read_mask(mask) & self._pending.mask
+        if self._outcome:
+            given = self._read_mask(mask) & self._outcome.mask
             self._check_last_mask(mask)
-            result = self._pending.result
-            self._conclude(
-                Pending(result._replace(signals=np.append(result.signals[:2], np.float32(1))), given)
-            )
+            self._finish(self._outcome, given, False)
 
     @guarded
     def check_rules(
@@ -200,8 +205,8 @@ class Agent(Core):
         rules, findings = check.examine(self._reader.rules, samples)
         if self._rules.order is not None and rules.order is not None:
             rules = replace(rules, order=rules.order & self._rules.order)  # it must hold on all samples
-        self._rules = rules
-        self._told += map(str, findings)
+        self._live.rules = rules
+        self._live.told += map(str, findings)
         return findings
 
     @guarded
@@ -214,21 +219,25 @@ class Agent(Core):
         """
         if not isinstance(log, Log | Screening):
             raise InputError(f"`log` must come from csrl_jax.read_log(...), not be a {type(log).__name__}.")
-        if self._progress != Progress() or self._identity["log"]:
+        if self._live.decisions or self._logged or self._identity["log"]:
             raise InputError("An agent can learn from one log, before its first step. Make a new agent.")
         self._check_can_start_safely()
         schema = self._named_by(log if isinstance(log, Log) else log.log)
         start, fresh = warm_start.WarmStart.fitted(log, schema, self._seed), copy.copy(self)
         fresh._set_up(schema, start)
         fresh._warm_up(start)
-        fresh._find_actor()
-        fresh._rules, fresh._told = replace(fresh._rules, order=self._rules.order), self._told + fresh._told
+        fresh._start()
+        live = fresh._live
+        live.rules, live.told = replace(live.rules, order=self._rules.order), self._live.told + live.told
         vars(self).update(vars(fresh))
         return start.screening
 
     def _check_can_start_safely(self) -> None:
         causes = [
-            (not self._settings.is_randomised, "only the method 'auto' can take in a screening's estimates"),
+            (
+                not self._live.settings.is_randomised,
+                "only the method 'auto' can take in a screening's estimates",
+            ),
             (self._rules.reads != {"obs"}, "a log holds only observations, and the rules read more"),
             (self._functions.scale_observation, "remove `scale_observation`, which 'auto' does not need"),
             (self._functions.shape_reward, "remove `shape_reward`, and shape all rewards beforehand"),
@@ -255,67 +264,54 @@ class Agent(Core):
     @guarded
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write everything to one `.npz` file, atomically, at any point. Only you can read it."""
-        probes = self._fingerprint.take(self._probes.stacked)
-        arrays = trees.to_arrays(
-            {"stepping": self._stepping, "learning": self._learning, "pending": self._pending}
-        )
-        meta = {
-            "identity": self._identity,
-            "progress": self._progress._asdict(),
-            "pending": self._pending is not None,
-            "order": None if self._rules.order is None else sorted(self._rules.order),
-            "warnings": self._told,
-            "first_state": self._first_state,
-            "probes": self._probes.described(),
-            "ceiling": self._ceiling and vars(self._ceiling),
+        (arrays, meta), unpack = self._live.stored(), self._live.programs.observations.unpack
+        decision, outcome = self._decision, self._outcome
+        turn = {
+            "decision": decision and decision._replace(row=unpack(decision.row)),
+            "outcome": outcome and (unpack(outcome.row), outcome.reward, outcome.mask),
         }
-        rows = np.array(self._rows, np.float32)
-        arrays = {"rows": rows, **arrays, **probes}
+        meta |= {
+            "identity": self._identity,
+            "owes_mask": self._owes_mask,
+            "logged": self._logged,
+            "order": None if self._rules.order is None else sorted(self._rules.order),
+            "probes": self._probes.described(),
+        }
+        arrays |= trees.to_arrays(turn) | self._fingerprint.take(self._probes.stacked)
         files.save_arrays(as_path(path), "saved agent", FORMAT_VERSION, arrays, meta, private=True)
 
     @guarded
     def load(self, path: str | os.PathLike[str]) -> None:
         """Go on from a saved agent, which must have had the same settings and rules as this one."""
         arrays, meta = files.load_arrays(as_path(path), "saved agent", FORMAT_VERSION)
-        refuse = refusal(f"{path} holds another agent, one")
+        refuse, live = refusal(f"{path} holds another agent, one"), self._live
         if meta["identity"].get("log") and not self._identity["log"]:
             refuse("that began from a log", ["call `learn_from` with that log first"])
         self._fingerprint.check_settings(meta["identity"], refuse)
-        if arrays["rows"].shape[1:] not in ((), (Record.width(len(self._rules), self._settings),)):
-            refuse("with other settings", ["its records have another shape"])
         probes = Probes.restore(self._reader, arrays, meta["probes"], path)
         self._fingerprint.check_functions(arrays, probes.stacked, refuse)
-        masks = np.empty((len(self._rules) + 1, self._shapes.num_actions), bool)
-        pending = Pending(
-            StepResult(Observation(self._reader.spec.obs, masks), np.empty(3, np.float32)), masks[0]
-        )
+        arrays, meta = migrations.agent(arrays, meta, live, self._limits.first_state)
+        if arrays["rows"].shape[1] != Record.width(len(self._rules), live.settings):
+            refuse("with other settings", ["its records have another shape"])
+        rows, spec = live.programs.observations, jax.ShapeDtypeStruct
+        seen = rows.unpack(np.zeros((1, rows.width), np.uint32))
         like = {
-            "stepping": self._stepping,
-            "learning": self._learning,
-            "pending": pending if meta["pending"] else None,
+            "decision": Decision(seen, np.empty(3, np.float32)),
+            "outcome": (seen, spec((), np.float32), spec((self._schema.num_actions,), bool)),
         }
-        found = trees.from_arrays(migrations.agent(arrays, like), like, path)
+        held = {name: x for name, x in like.items() if any(key.startswith(f"['{name}']") for key in arrays)}
+        turn = trees.from_arrays(arrays, held, path)
 
-        if (first_state := meta.get("first_state", 0)) != self._first_state:
-            self._build(self._settings.learner, first_state)  # format 1 counted every table's rows from 0
-            warnings.warn(
-                f"{path} holds a planner whose tables start at state 0, so it may merge states. It goes on "
-                "as it was. A new agent tells them apart.",
-                SweepWarning,
-                stacklevel=2,
-            )
-        self._stepping, self._learning = jax.device_put(
-            (found["stepping"], found["learning"]), may_alias=False
-        )
-        self._pending, self._probes = found["pending"], probes
-        self._rows, self._told = list(arrays["rows"]), meta["warnings"]
-        self._set_ceiling(meta.get("ceiling"))
+        (self._slot,) = live.restore(arrays, meta, path)
+        decision, outcome = turn.get("decision"), turn.get("outcome")
+        self._decision = decision and decision._replace(row=rows.pack(decision.row))
+        self._outcome = outcome and Outcome(first(outcome[0]), rows.pack(outcome[0]), *outcome[1:])
+        self._probes, self._owes_mask, self._logged = probes, meta["owes_mask"], meta["logged"]
         order = None if meta["order"] is None else frozenset(map(tuple, meta["order"]))
-        self._rules, self._progress = replace(self._rules, order=order), Progress(**meta["progress"])
-        self._find_actor()
+        live.rules = replace(live.rules, order=order)
 
     def _observation(self, obs: Any, state: Any, info: Any) -> Observation:
-        reads, earlier = self._reader.reads, self._pending and self._pending.result.observation
+        reads, earlier = self._reader.reads, self._outcome and self._outcome.observation
         news = ("state" in reads and state is not None) or ("info" in reads and info is not None)
         if earlier and not news and self._reader.is_same(obs, earlier.obs):
             return earlier
@@ -334,42 +330,24 @@ class Agent(Core):
             raise InputError("A rule reads `info`: pass it. `at_reset` serves only an episode's first step.")
 
     def _check_last_mask(self, mask: Any) -> None:
-        if mask is None and self._progress.owes_mask:
+        if mask is None and self._owes_mask:
             raise InputError(
                 "`act` was given a mask, and the value of a truncated episode's last state depends on "
                 "the mask there. Pass it as `mask`."
             )
 
-    def _find_actor(self) -> None:
-        self._actor = self._steps.actor(self._settings, self._learning.acting, self._learning.bandit)
+    def _row(self, observation: Observation) -> np.ndarray:
+        return self._live.programs.observations.pack([x[None] for x in jax.tree.leaves(observation)])
 
-    def _freeze(self) -> None:
-        _, bandit, learners, copies = self._learning
-        copies = self._steps.freeze(self._settings, bandit, learners, copies)
-        self._learning = self._learning._replace(copies=copies)
-        self._find_actor()
+    def _share(self, after: np.ndarray, *signals: Any) -> None:
+        before, choice = self._decision or ()
+        self._live.share(self._slot, before[0], after[0], Signals(*choice.tolist(), *signals))
 
-    def _turn(self, result: StepResult | None, observation: Observation | None) -> None:
-        self._stepping = self._steps.turn(self._settings, self._actor, self._stepping, result, observation)
-        self._pending = None
-
-    def _learn(self, first: int, count: int) -> None:
-        actor = super()._learn(first, count)
-        if self._learning.copies is None:
-            self._actor = actor
-
-    def _conclude(self, pending: Pending) -> None:
-        self._turn(pending.result._replace(observation=pending.result.observation.under(pending.mask)), None)
-        stepping, before = self._stepping, self._learning
-        world, status, bandit, row = self._steps.conclude(
-            self._settings, self._trained_rules, self._actor, stepping, before
-        )
-        self._stepping, self._learning = (
-            stepping._replace(world=world),
-            before._replace(status=status, bandit=bandit),
-        )
-        self._rows.append(np.array(row))
-        self._advance(length=0, owes_mask=False)
-        self._find_actor()
-        if int(status) != int(before.status):
-            self._tell(f"In episode {self.episodes}, {CAUSES[Status(int(status))]}. Actions stay legal.")
+    def _finish(self, outcome: Outcome, mask: np.ndarray, terminated: bool) -> None:
+        live, slot, observation = self._live, self._slot, outcome.observation.under(mask)
+        row, has_future = self._row(observation), not terminated and observation.masks[-1].any()
+        closing = live.decide([slot], [slot.steps + 1], row)[0, 2] if has_future else 0.0
+        self._share(row, outcome.reward, terminated, True, True, closing)
+        self._decision, self._outcome, self._owes_mask = None, None, False
+        live.finish([slot], slot.number + 1)
+        (self._slot,) = live.start(slot.number + 1, 1)

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 import pandas as pd
 
-from csrl_jax.agent.limits import Limits
-from csrl_jax.agent.reader import Reader, as_rows
-from csrl_jax.agent.schema import check_text
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.inputs import as_array
 from csrl_jax.base.names import places
+from csrl_jax.serving.limits import Limits
+from csrl_jax.serving.reader import Reader, as_rows
+from csrl_jax.serving.schema import check_text
 
 
 @dataclass(frozen=True)

@@ -385,8 +385,8 @@ def test_a_planner_learns_a_policy_for_each_step_and_knows_its_limits(tmp_path):
 
 def test_a_step_reuses_the_replay_buffer(agent):
     agent.act([0])
-    where = agent._stepping.store.ring.rows.unsafe_buffer_pointer()
+    where = agent._live.state.store.ring.rows.unsafe_buffer_pointer()
     for _ in range(2 * LEARNER.train_every):
         agent.observe([0], 0)
         agent.act([0])
-    assert jax.block_until_ready(agent._stepping).store.ring.rows.unsafe_buffer_pointer() == where
+    assert jax.block_until_ready(agent._live.state).store.ring.rows.unsafe_buffer_pointer() == where

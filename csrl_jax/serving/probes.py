@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from csrl_jax.agent.reader import Reader, stack
 from csrl_jax.base import trees
 from csrl_jax.rules.rule import View
+from csrl_jax.serving.reader import Reader, stack
 
 _MOST = 128
 

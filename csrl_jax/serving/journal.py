@@ -16,15 +16,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from csrl_jax.agent.database import Database
-from csrl_jax.agent.episodes import Decisions, Endings, Episode, Outcomes
-from csrl_jax.agent.schema import Schema
-from csrl_jax.agent.steps import Observation
 from csrl_jax.base import files
 from csrl_jax.base.errors import InputError
+from csrl_jax.base.rows import RowFormat
 from csrl_jax.logs.journal import FORMAT_VERSION
+from csrl_jax.loop import state
 from csrl_jax.loop.fingerprint import Fingerprint, refusal, shaped
-from csrl_jax.selection.randomised import Offer
+from csrl_jax.selection.protocol import Draw, Offer
+from csrl_jax.serving.database import Database
+from csrl_jax.serving.episodes import Batch, Decisions, Endings, Episode, Outcomes
+from csrl_jax.serving.programs import Observation
+from csrl_jax.serving.schema import Schema
 
 MOST_COLUMNS = 900
 """The view `log` has two columns for each of the observation's, and SQLite allows 2,000."""
@@ -86,16 +88,17 @@ class Journal:
 
     Attributes:
         token: names this journal.
+        call: the number of the last call that it holds.
         unproven: its decisions obeyed a tighter hard mask than the rules', and it does not say whether
             that was passed by hand. Only a journal that began in format 1 can be so.
     """
 
-    def __init__(self, path: Path, schema: Schema, fingerprint: Fingerprint):
+    def __init__(self, path: Path, schema: Schema, fingerprint: Fingerprint, rows: RowFormat):
         if (width := len(schema.entries)) > MOST_COLUMNS:
             raise InputError(f"A journal holds observations of up to {MOST_COLUMNS} numbers, not {width:,}.")
         columns = {"columns": list(schema.given_columns or schema.usual_names)}
         self._fingerprint = replace(fingerprint, settings=fingerprint.settings | columns)
-        self._schema, self._labels = schema, list(map(_cell, schema.actions))
+        self._schema, self._rows, self._labels = schema, rows, list(map(_cell, schema.actions))
         self._entries = ", ".join(f"x{i}" for i in range(width))
         self.database = Database(path)
         self.path, self._db = self.database.path, self.database.connection
@@ -127,7 +130,7 @@ class Journal:
             version, self.token = 0, uuid.uuid4().hex
         if version < FORMAT_VERSION or not (answers or self.unproven):
             self._upgrade(version)
-        self._call = self._last_call()
+        self.call = self._last_call()
 
     def _check_decisions(self, version: int, refuse: Any, proven: bool) -> None:
         """Today's rules must give the masks of every decision."""
@@ -176,17 +179,27 @@ class Journal:
 
     @contextlib.contextmanager
     def _next_call(self) -> Iterator[sqlite3.Connection]:
+        with self._transaction() as db:
+            yield db
+        self.call += 1
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
         with self.database.transaction() as db:
-            if self._last_call() != self._call:
+            if self._last_call() != self.call:
                 raise InputError(
                     f"Something else has written to {self.path}. Close this cohort, and make it again."
                 )
             yield db
-        self._call += 1
+
+    def check(self) -> None:
+        """Raise now what the next write would, short of a full disk."""
+        with self._transaction():
+            pass
 
     def _insert(self, table: str, episodes: Sequence[Episode], *columns: Any) -> None:
         """A row for each episode."""
-        given = [itertools.repeat(self._call + 1), [episode.number for episode in episodes], *columns]
+        given = [itertools.repeat(self.call + 1), [episode.number for episode in episodes], *columns]
         self._db.executemany(
             f"INSERT INTO {table} VALUES ({','.join('?' * len(given))})", zip(*given, strict=False)
         )
@@ -201,15 +214,21 @@ class Journal:
         ]
 
     def add_decisions(
-        self, started: Sequence[Episode], episodes: Sequence[Episode], batch: Decisions, notes: Any
+        self,
+        started: Sequence[Episode],
+        drawn: state.Episode,
+        episodes: Sequence[Episode],
+        batch: Decisions,
+        notes: Any,
     ) -> None:
-        """`notes` are columns: each action's probability, the rule, and the deployment."""
-        offer = started and json.dumps([np.asarray(x).tolist() for x in started[0].offer])
+        """`drawn` stacks the `started`. `notes` are columns: the probability, the rule and the deployment."""
+        offer = started and json.dumps([x[0].tolist() for x in drawn.draw.offer or ()])
+        draws = zip(started, drawn.draw.arm.tolist(), drawn.deployment.tolist(), strict=True)
         steps, actions = [len(episode.actions) for episode in episodes], batch.action.tolist()
         columns = [steps, actions, [self._labels[action] for action in actions], *notes]
         answers = self.unproven and self._answers()
         with self._next_call() as db:
-            rows = [(each.number, each.name, each.arm, offer, each.deployment) for each in started]
+            rows = [(each.number, each.name, arm, offer, deployment) for each, arm, deployment in draws]
             db.executemany("INSERT INTO episodes VALUES (?, ?, ?, ?, ?, 0)", rows)
             self._insert(
                 "decisions", episodes, *columns, *self._seen_columns(batch.seen, True), _packed(batch.hard)
@@ -238,23 +257,21 @@ class Journal:
         numbers = [(episode.number,) for episode in episodes]
         self._db.executemany("UPDATE episodes SET finished = 1 WHERE episode = ?", numbers)
 
-    def counted(self) -> int:
-        """The number of finished episodes that have a return."""
-        query = "SELECT count(*) FROM outcomes JOIN episodes USING (episode) WHERE finished AND step = 0"
-        return self._db.execute(query).fetchone()[0]
-
     def episodes(self) -> list[Episode]:
         """Every episode that was started, in order, as it was at its start."""
-        offers: dict[str, Offer] = {}
-        found = []
-        for number, name, arm, offer, deployment, _ in self._db.execute(
-            "SELECT * FROM episodes ORDER BY episode"
-        ):
-            if offer not in offers:
-                chances, guide, bonus = json.loads(offer)
-                offers[offer] = Offer._make([np.float32(chances), np.int32(guide), np.float32(bonus)])
-            found.append(Episode(name, number, arm, offers[offer], deployment))
-        return found
+        return [
+            Episode(*row) for row in self._db.execute("SELECT id, episode FROM episodes ORDER BY episode")
+        ]
+
+    def drawn(self, numbers: Sequence[int]) -> state.Episode:
+        """These episodes as the selector drew them, stacked."""
+        query = "SELECT arm, offer, deployment FROM episodes WHERE episode = ?"
+        rows = [self._db.execute(query, [number]).fetchone() for number in numbers]
+        offers = {text: json.loads(text) for text in {row[1] for row in rows}}
+        arms, deployments = (np.array([row[i] for row in rows], np.int32) for i in (0, 2))
+        offer = Offer._make(np.array([offers[row[1]][i] for row in rows]) for i in range(3))
+        new = state.Episode.new(np.array(numbers, np.int32), Draw(arms, offer), deployments)  # type: ignore[arg-type]
+        return jax.tree.map(lambda x: np.broadcast_to(x, (len(rows), *x.shape[1:])), new)
 
     def _seen(self, columns: Sequence[Any], blanks: Any = False) -> tuple[Observation, np.ndarray]:
         """From the columns of masks and entries. Also gives the entries as stored, `float[N, D]`."""
@@ -263,7 +280,7 @@ class Journal:
         masks = _unpacked(columns[0], len(self._schema.rules) + 1, self._schema.num_actions)
         return Observation(shaped(filled, self._schema.spec), masks), entries
 
-    def calls(self) -> Iterator[tuple[Sequence[int], Sequence[int], Decisions | Outcomes | Endings]]:
+    def calls(self) -> Iterator[tuple[Sequence[int], Sequence[int], Batch]]:
         """What each call added, in order: its episodes' numbers, their steps, and the batch."""
         wanted: Mapping[str, str] = {
             "decisions": f"step, action, hard, masks, {self._entries}",
@@ -280,14 +297,21 @@ class Journal:
             _, _, numbers, steps, *columns = zip(*rows, strict=True)
             yield numbers, steps, self._batch(table, columns)
 
-    def _batch(self, table: str, columns: Sequence[Any]) -> Decisions | Outcomes | Endings:
+    def _batch(self, table: str, columns: Sequence[Any]) -> Batch:
         if table == "endings":
             return Endings(np.array(columns[0], bool))
         if table == "decisions":
             seen = self._seen(columns[2:])[0]
             hard = _unpacked(columns[1], self._schema.num_actions) if columns[1][0] else seen.masks[:, -1]
-            return Decisions(seen, np.array(columns[0], np.int32), hard)
+            return Decisions(seen, self._rows.pack(seen), np.array(columns[0], np.int32), hard)
         terminated, truncated = np.array(columns[1:3], bool)
         seen, entries = self._seen(columns[3:], ~truncated[:, None])
         known = truncated | ~np.isnan(entries).all(1)
-        return Outcomes(seen, np.array(columns[0], np.float32), terminated, terminated | truncated, known)
+        return Outcomes(
+            seen,
+            self._rows.pack(seen),
+            np.array(columns[0], np.float32),
+            terminated,
+            terminated | truncated,
+            known,
+        )

@@ -4,14 +4,12 @@ A sweep tries its environment first, and refuses such a bound. A live run finds 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
+import numpy as np
 
-from csrl_jax.agent.steps import Logged
 from csrl_jax.learners.deep.rainbow import Rainbow
 from csrl_jax.loop.bounds import OUTSIDE, STANDARD_ERRORS, has_default_atoms, has_max_reward
 
@@ -20,24 +18,12 @@ _WIDTHS = ("noise", "beta", "weight_norm")
 _LARGEST = 1e15
 
 
-class Step(NamedTuple):
-    """One decision and its shaped reward. `step` counts from 0 in its episode."""
-
-    obs: Any
-    step: int
-    action: int
-    reward: float
-    last: bool
-
-
-def steps_of(logged: Logged) -> Iterator[Step]:
-    for row, (reward, _, last) in enumerate(logged.result.signals.tolist()):
-        obs = jax.tree.map(itemgetter(row), logged.observation.obs)
-        yield Step(obs, int(logged.step[row]), int(logged.action[row]), reward, bool(last))
-
-
 def applies(learner: Any) -> bool:
     return has_max_reward(learner) or has_default_atoms(learner)
+
+
+def _last(notes: Sequence[str | None]) -> str | None:
+    return next(filter(None, reversed(notes)), None)
 
 
 @dataclass
@@ -47,23 +33,29 @@ class Ceiling:
     Attributes:
         top: the bound in force, once it has been raised.
         moves: for a planner, by state or step and by action: the rewards' count, sum and sum of squares.
-        total, episodes, outside: for Rainbow, this episode's return so far; and since the bound was set,
-            the episodes that have ended, and those of them that passed it.
+        episodes, outside: for Rainbow, the episodes since the bound was set, and those that passed it.
     """
 
     top: float | None = None
     moves: dict[str, list[float]] = field(default_factory=dict)
-    total: float = 0.0
     episodes: int = 0
     outside: int = 0
 
-    def add(self, learner: Any, taken: Step) -> str | None:
-        """Take in one step. If it raises the bound, say so in words."""
-        obs, step, action, reward, last = taken
-        if isinstance(learner, Rainbow):
-            return self._add_to_return(float(learner.gamma), step, reward, last)
-        numbered = learner.traits.states and getattr(obs, "shape", None) == () and obs.dtype.kind in "iu"
-        move = f"{int(obs) if numbered else step} {action}"
+    def add_moves(
+        self, learner: Any, obs: Any, steps: Sequence[int], actions: Sequence[int], rewards: Sequence[float]
+    ) -> str | None:
+        """Take in a planner's decisions and their shaped rewards. If that raises the bound, say so."""
+        numbered = learner.traits.states and getattr(obs, "ndim", 0) == 1 and obs.dtype.kind in "iu"
+        moves = zip(obs.tolist() if numbered else steps, actions, rewards, strict=True)
+        return _last([self._add_move(learner, f"{at} {action}", reward) for at, action, reward in moves])
+
+    def add_returns(self, learner: Rainbow, returns: np.ndarray, lengths: np.ndarray) -> str | None:
+        """The same for Rainbow's finished episodes."""
+        # A return is G_0 + (1 - gamma) (G_1 + G_2 + ...), so some discounted return G is this large.
+        reached = np.abs(returns) / (1 + (1 - float(learner.gamma)) * (lengths - 1))
+        return _last([self._add_return(each) for each in reached.tolist()])
+
+    def _add_move(self, learner: Any, move: str, reward: float) -> str | None:
         count, total, squares = self.moves.get(move, (0, 0.0, 0.0))
         count, total, squares = self.moves[move] = [count + 1, total + reward, squares + reward**2]
         mean, bound = total / count, float(learner.max_reward) if self.top is None else self.top
@@ -79,12 +71,8 @@ class Ceiling:
             f"{self.top:.3g}, and its exploration with it. It learns sooner if you give the true bound."
         )
 
-    def _add_to_return(self, gamma: float, step: int, reward: float, last: bool) -> str | None:
-        self.total = reward + (self.total if step else 0.0)
-        if not last:
-            return None
-        # The return is G_0 + (1 - gamma) (G_1 + G_2 + ...), so some discounted return G is this large.
-        reached, bound = abs(self.total) / (1 + (1 - gamma) * step), self.top or Rainbow.value_range[1]
+    def _add_return(self, reached: float) -> str | None:
+        bound = self.top or Rainbow.value_range[1]
         passes = reached > 1.001 * bound
         self.episodes, self.outside = self.episodes + 1, self.outside + passes
         if not passes or self.outside < max(3, OUTSIDE * self.episodes) or bound >= _LARGEST:

@@ -9,9 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from csrl_jax.agent.reader import Reader
-from csrl_jax.agent.schema import Schema
-from csrl_jax.agent.steps import Logged, StepResult
 from csrl_jax.base.columns import Columns
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.inputs import as_array, fields_of
@@ -24,6 +21,10 @@ from csrl_jax.rules.rule import Rule, View
 from csrl_jax.rules.sets import Restrictions
 from csrl_jax.screening.screening import Screening, screen
 from csrl_jax.selection.randomised import PRIOR_EPISODES, Estimates, Randomised
+from csrl_jax.serving.live import Logged
+from csrl_jax.serving.programs import Signals
+from csrl_jax.serving.reader import Reader
+from csrl_jax.serving.schema import Schema
 
 _UPDATES = (2_000, 20_000)
 """The least and the most gradient steps on the log. Between them, there is one for every two rows."""
@@ -110,10 +111,9 @@ class WarmStart:
             reader.read_rows(size, shaped(x[kept].reshape(size, -1), reader.spec.obs), unused=unused)
             for x, unused in ((log.obs, False), (log.next_obs, log.terminated[kept]))
         )
-        signals = np.stack([log.reward, log.terminated, log.last | np.roll(log.censored, -1)], axis=1)
-        return Logged(
-            before, log.step[kept], log.action[kept], StepResult(after, signals[kept].astype(np.float32))
-        )
+        last = log.last | np.roll(log.censored, -1)
+        signals = Signals(log.action[kept], 0.0, 0.0, log.reward[kept], log.terminated[kept], last[kept])
+        return Logged(before, after, log.step[kept], signals)
 
     def seeded(self, selector: Randomised, state: Estimates) -> Estimates:
         """A rule that is not shown to help starts so far below current practice that it is seldom drawn."""

@@ -1,33 +1,17 @@
 """An agent's finished episodes in the form that a sweep gives."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from csrl_jax.agent.episodes import Episode
 from csrl_jax.loop.methods import Run
 from csrl_jax.loop.problem import Problem
-from csrl_jax.loop.state import Record, Status
+from csrl_jax.loop.state import Status
 from csrl_jax.results.collect import Collector, RunOutput, software
 from csrl_jax.results.notices import notices
 from csrl_jax.results.result import Result
 from csrl_jax.rules.check import without_example
-
-
-def in_starting_order(rows: Sequence[np.ndarray], episodes: Sequence[Episode], before: int) -> np.ndarray:
-    """The records of those of a cohort's finished `episodes` whose numbers are below `before`."""
-    if not rows:
-        return np.empty(0)
-    table, numbers = np.stack(rows), np.array([each.number for each in episodes[: len(rows)]])
-    chosen, dropped = (table[:, Record._fields.index(name)] for name in ("chosen", "dropped"))
-    # A rule was dropped after the last of its episodes that had started by then.
-    for row in np.flatnonzero(dropped).tolist():
-        earlier = (chosen == chosen[row]) & (numbers < episodes[row].finished_at)
-        dropped[row] = 0
-        dropped[np.argmax(np.where(earlier, numbers, -1))] = 1
-    return table[np.argsort(numbers)[: (numbers < before).sum()]]
 
 
 def as_result(

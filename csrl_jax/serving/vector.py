@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from csrl_jax.agent.reader import stack
 from csrl_jax.base.errors import InputError
+from csrl_jax.serving.reader import stack
 
 _FINAL = ("final_obs", "final_observation")
 _ADVICE = "Set the attribute `envs.unwrapped.autoreset_mode` to the AutoresetMode that it follows."

@@ -12,30 +12,27 @@ import jax
 import numpy as np
 from gymnax.environments.spaces import Discrete
 
-from csrl_jax.agent import batches, ceiling, history, vector
-from csrl_jax.agent.cohort_steps import CohortSteps
-from csrl_jax.agent.core import Core, guarded
-from csrl_jax.agent.database import make_private
-from csrl_jax.agent.episodes import Decisions, Endings, Episode, Outcomes, add
-from csrl_jax.agent.journal import Journal
-from csrl_jax.agent.reader import NOT_FINITE
-from csrl_jax.agent.steps import Observation
-from csrl_jax.agent.warm_start import WarmStart, check_learner
-from csrl_jax.base import files, trees
+from csrl_jax.base import files
 from csrl_jax.base.errors import InputError, check_choice, check_count
 from csrl_jax.base.inputs import as_path
 from csrl_jax.deployment import Budget
 from csrl_jax.learners.protocol import Learner
-from csrl_jax.loop import migrations
 from csrl_jax.loop.fingerprint import flat
-from csrl_jax.loop.state import Status
-from csrl_jax.results.collect import CAUSES
 from csrl_jax.results.result import Result
 from csrl_jax.rules.rule import View
 from csrl_jax.rules.sets import Restrictions
 from csrl_jax.screening.screening import Screening
+from csrl_jax.serving import batches, migrations, vector
+from csrl_jax.serving.core import Core, guarded
+from csrl_jax.serving.database import make_private
+from csrl_jax.serving.episodes import Batch, Decisions, Endings, Episode, Outcomes, add
+from csrl_jax.serving.journal import Journal
+from csrl_jax.serving.live import Slot
+from csrl_jax.serving.programs import Observation
+from csrl_jax.serving.reader import NOT_FINITE
+from csrl_jax.serving.warm_start import WarmStart, check_learner
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 _CHECKPOINT_SECONDS = 30.0
 """Of learning. A restart repeats at most about this much of it."""
 _UNPROVEN = (
@@ -48,9 +45,9 @@ _UNPROVEN = (
 class Cohort(Core):
     """The method `"auto"` for a live system that serves many people at once, each in an episode with an id.
 
-    An episode is learned from, and counts for the selector and the budget, once all of its outcomes have
-    come. Input that has names is matched by them. A call that raises `InputError` changes nothing. Any
-    thread may call.
+    It learns from each decision once its outcome has come and its episode has gone on or finished, and it
+    decides as `sweep(parallel=N)` does. Input that has names is matched by them. A call that raises
+    `InputError` changes nothing. Any thread may call.
 
     Args:
         observations: a Gymnasium space, or an example: an array, or dicts and tuples of arrays.
@@ -62,6 +59,8 @@ class Cohort(Core):
         journal: a SQLite file for every decision and outcome. If it exists, the cohort goes on from it.
         columns: the names of the observation's entries. `log.columns` also brings words and missing values.
     """
+
+    _many = True
 
     def __init__(
         self,
@@ -93,12 +92,11 @@ class Cohort(Core):
             raise InputError(
                 f"A cohort's rules may read only the observation, not {' or '.join(sorted(others))}."
             )
-        self._programs, self._started = CohortSteps(self._steps, self._reader), dict[Hashable, Episode]()
-        self._counted: list[Episode] = []  # those of `_rows`, in the order in which they finished
-        self._unsaved_seconds = 0.0
-        self._journal = (
-            None if journal is None else Journal(as_path(journal), self._schema, self._fingerprint)
-        )
+        self._started, self._unsaved_seconds = dict[Hashable, Episode](), 0.0
+        self._journal = None
+        if journal is not None:
+            rows = self._live.programs.observations
+            self._journal = Journal(as_path(journal), self._schema, self._fingerprint, rows)
         with self._all_or_closed():
             self._begin(_warm_start)
 
@@ -151,9 +149,10 @@ class Cohort(Core):
         if call.obs is None:
             raise InputError("`act` needs an observation, not None.")
         self._limits.check_states(call.obs)
-        episodes, started = self._find_or_draw(call.ids.names)
+        fresh = itertools.count(len(self._started))
+        episodes = [self._started.get(name) or Episode(name, next(fresh)) for name in call.ids.names]
         steps = [each.step_to_decide(step) for each, step in zip(episodes, call.steps, strict=True)]
-        self._limits.check(episodes=len(self._started) + len(started), step=max(steps))
+        self._limits.check(episodes=next(fresh), step=max(steps))
         new = np.array([step == len(each.actions) for each, step in zip(episodes, steps, strict=True)])
         for i in np.flatnonzero(~new):
             episodes[i].check_repeat(steps[i], [leaf[i] for leaf in jax.tree.leaves(call.obs)], call.hard[i])
@@ -161,7 +160,7 @@ class Cohort(Core):
             if self._journal and self._journal.unproven and not call.has_mask:
                 raise InputError(f"{self._journal.path} {_UNPROVEN}")
             deciding = [each for each, is_new in zip(episodes, new.tolist(), strict=True) if is_new]
-            self._decide(started, deciding, *jax.tree.map(lambda x: x[new], (call.obs, call.hard)))
+            self._decide(deciding, *jax.tree.map(lambda x: x[new], (call.obs, call.hard)))
         actions = np.array([each.actions[step] for each, step in zip(episodes, steps, strict=True)])
         return actions + self._first_action if call.ids.is_batch else int(actions[0]) + self._first_action
 
@@ -231,16 +230,17 @@ class Cohort(Core):
         Short episodes finish first, so it holds only those that started before the oldest open one.
         """
         oldest = next((each for each in self._started.values() if not each.is_complete), None)
-        rows = history.in_starting_order(
-            self._rows, self._counted, oldest.wave if oldest else len(self._started)
-        )
+        live, before = self._live, oldest.wave if oldest else len(self._started)
+        rows = np.array([live.records[i] for i in np.argsort(live.numbers) if live.numbers[i] < before])
         why = (
             oldest
             and f"episode {oldest.name!r} is open, and short episodes finish first. If it is over, `end` it"
         )
         if not len(rows):
-            raise InputError(f"There is no result yet: {why if self._rows else 'no episode has finished'}.")
-        left = len(self._rows) - len(rows)
+            raise InputError(
+                f"There is no result yet: {why if live.finished else 'no episode has finished'}."
+            )
+        left = live.finished - len(rows)
         return self._result(rows, *[f"{left:,} later episodes are left out, since {why}."] * bool(left))
 
     def play(self, envs: Any, episodes: int, *, seed: int | None = None) -> None:
@@ -289,45 +289,39 @@ class Cohort(Core):
             raise InputError(f"There is no episode {unknown[0]!r}: `act` has never been called with that id.")
         return [self._started[name] for name in names]
 
-    def _find_or_draw(self, names: Sequence[Hashable]) -> tuple[list[Episode], list[Episode]]:
-        """The episodes with these ids, and those of them that are new. Nothing is kept yet."""
-        first, new = len(self._started), [name for name in names if name not in self._started]
-        drawn = {}
-        if new:
-            offer, deployment = jax.device_get(self._learning.bandit.selector.offer), self.deployments or 0
-            chances = offer.probabilities.astype(float)
-            arms = np.random.default_rng([self._seed, first]).choice(
-                len(chances), len(new), p=chances / chances.sum()
-            )
-            for number, (name, arm) in enumerate(zip(new, arms.tolist(), strict=True), first):
-                drawn[name] = Episode(name, number, arm, offer, deployment)
-        return [drawn.get(name) or self._started[name] for name in names], list(drawn.values())
-
-    def _decide(self, started: list[Episode], episodes: list[Episode], obs: Any, hard: np.ndarray) -> None:
-        size = len(self._rules)
-        arms = np.array([each.arm for each in episodes], np.int32)
-        guides = np.array([each.offer.guide if each.arm == size else -1 for each in episodes], np.int32)
-        bonus = np.array([each.offer.bonus[each.arm] for each in episodes], np.float32)
-        places = np.array(
-            [[each.number for each in episodes], [len(each.actions) for each in episodes]], np.int32
-        ).T
-        rows = obs, hard, guides, bonus, places
-        masks, finite, actions, chances = self._programs.decide(
-            self._settings, self._learning.acting, arms % size, rows
-        )
-        decisions = Decisions(Observation(obs, masks).under(hard), actions, masks[:, -1])
+    def _decide(self, episodes: list[Episode], obs: Any, hard: np.ndarray) -> None:
+        live, (masks, finite) = self._live, self._reader.respond(View(obs))
+        seen = Observation(obs, masks).under(hard)
         batches.refuse(episodes, ~finite, f"The observation {NOT_FINITE}")
-        batches.refuse(
-            episodes, ~decisions.seen.masks[:, -1].any(1), "The hard mask allows no action, or read a NaN"
-        )
+        batches.refuse(episodes, ~seen.masks[:, -1].any(1), "The hard mask allows no action, or read a NaN")
         if self._journal:
-            notes = (
-                chances.tolist(),
-                [self._rules.names[k] for k in arms % size],
-                [self.deployments] * len(arms),
-            )
-            self._journal.add_decisions(started, episodes, decisions, notes)
+            self._journal.check()
+        rows, started = live.programs.observations.pack(seen), [each for each in episodes if not each.actions]
+        with self._learning():
+            drawn = live.start(started[0].number, len(started)) if started else []
+            slots, steps = self._get_ready(episodes, drawn, seen, rows)
+            answers = live.decide(slots, steps, rows)
+        decisions = Decisions(seen, rows, answers[:, 0].astype(np.int32), masks[:, -1])
+        if self._journal:
+            rules = [self._rules.names[slot.learner] for slot in slots]
+            notes = answers[:, -1].tolist(), rules, [self.deployments] * len(slots)
+            self._journal.add_decisions(started, live.episodes(drawn), episodes, decisions, notes)
         self._take_in(episodes, (), decisions)
+
+    def _get_ready(
+        self, episodes: Sequence[Episode], drawn: Sequence[Slot], seen: Observation, rows: np.ndarray
+    ) -> tuple[list[Slot], list[int]]:
+        """Learn from all that comes before these episodes' next decisions. Gives their slots and steps."""
+        live, new, slots = self._live, iter(drawn), []
+        live.masked |= not seen.masks[:, -1].all()
+        for episode, row in zip(episodes, rows, strict=True):
+            slot = episode.slot = episode.slot or next(new)
+            slots.append(slot)
+            for move in episode.moves(row):
+                live.share(slot, *move)
+        steps = [len(episode.actions) for episode in episodes]
+        live.learn(slots, steps)
+        return slots, steps
 
     def _outcomes(
         self, call: batches.Call, episodes: Sequence[Episode], reward: Any, terminated: Any, truncated: Any
@@ -360,125 +354,106 @@ class Cohort(Core):
             given = Observation(call.obs, masks).under(call.hard)
             for whole, part in zip(*map(jax.tree.leaves, (seen, given)), strict=True):
                 whole[known] = part[known]
-        return Outcomes(seen, reward, ended, ended | cut, known)
+        return Outcomes(seen, self._live.programs.observations.pack(seen), reward, ended, ended | cut, known)
 
-    def _take_in(self, episodes: Sequence[Episode], steps: Sequence[int], batch: Any) -> None:
-        """Add what a call has journalled, and learn from the episodes that it finishes."""
+    @contextlib.contextmanager
+    def _learning(self) -> Iterator[None]:
+        began = time.perf_counter()
         with self._all_or_closed():
-            self._finish(self._add(episodes, steps, batch))
+            yield
+        self._unsaved_seconds += time.perf_counter() - began
+
+    def _take_in(self, episodes: Sequence[Episode], steps: Sequence[int], batch: Batch) -> None:
+        """Add what a call has journalled."""
+        with self._learning():
+            self._add(episodes, steps, batch)
         if self._unsaved_seconds > _CHECKPOINT_SECONDS:
             self._save()
 
-    def _add(self, episodes: Sequence[Episode], steps: Sequence[int], batch: Any) -> list[Episode]:
-        """Gives the episodes that are now finished and have a return."""
-        finished = add(self._started, episodes, steps, batch)
-        self._counted += finished
-        return finished
-
-    def _finish(self, episodes: Sequence[Episode]) -> None:
-        """Learn from episodes that are complete, and count their returns."""
-        if not episodes:
+    def _add(self, episodes: Sequence[Episode], steps: Sequence[int], batch: Batch) -> None:
+        """Share the moves that are now whole, and count the episodes that are now finished."""
+        live, finished, waits = self._live, add(self._started, episodes, steps, batch), False
+        slots = [(episode, episode.slot) for episode in episodes if episode.slot]
+        for _, slot in slots:
+            slot.heard = len(self._started)
+        if isinstance(batch, Decisions):
+            live.decisions += len(episodes)
             return
-        began, traits, before = time.perf_counter(), self._settings.learner.traits, self._progress.steps
-        summaries = [each.summary() for each in episodes]
-        logs = [log for each in episodes if (log := each.transitions())]
-        by_hand = any(not log.observation.masks[:, -1].all() for log in logs)
-        self._advance(
-            steps=before + sum(len(log.action) for log in logs), masked=self._progress.masked or by_hand
-        )
-        if logs:
-            logged = jax.tree.map(lambda *parts: np.concatenate(parts), *logs)
-            self._remember(logged)
-            self._watch(ceiling.steps_of(logged))
-        if not traits.plans:
-            done = before // traits.train_every
-            self._learn(done, self._progress.steps // traits.train_every - done)
-        learning, deployments, steps = (
-            self._learning,
-            self.deployments,
-            np.int32(self._progress.steps % 2**31),
-        )
-        bandit, information = (
-            learning.bandit,
-            self._steps.information(self._settings, self._stepping.store, steps),
-        )
-        for summary in summaries:
-            given = learning.learners.reports, information, summary
-            bandit, row = self._programs.credit(self._settings, self._trained_rules, bandit, *given)
-            self._rows.append(np.array(row))
-        self._learning = learning._replace(bandit=bandit)
-        if deployments is None or deployments != self.deployments:
-            self._deploy()
-        if not learning.status and not np.isfinite(jax.device_get(self._learning.learners.reports[:2])).all():
-            self._learning = self._learning._replace(status=np.int32(Status.DIVERGED))
-            self._tell(f"By episode {self.episodes}, {CAUSES[Status.DIVERGED]}. Actions stay legal.")
-        self._unsaved_seconds += time.perf_counter() - began
-
-    def _deploy(self) -> None:
-        """Let what has been learned so far act."""
-        learning = self._learning
-        if self._settings.learner.traits.plans:
-            learners = self._programs.plan(
-                self._settings, learning.bandit, learning.learners, self._stepping.store
-            )
-            learning = learning._replace(learners=learners)
-        self._learning = learning.deployed()
+        for episode, slot in slots:
+            for move in episode.moves():
+                live.share(slot, *move)
+            waits |= slot.steps in episode.rewards
+        if finished:
+            live.finish([each.slot for each in finished if each.slot], len(self._started))
+        for episode in finished:
+            episode.forget()
+        if not waits:  # or else the next `act` learns from them all together
+            live.learn()
 
     def _save(self) -> None:
         """The checkpoint only spares a restart the learning. The journal holds everything."""
         if self._journal:
             path = Path(f"{self._journal.path}.npz")
-            state = trees.to_arrays({"stepping": self._stepping, "learning": self._learning})
-            arrays = {"rows": np.array(self._rows, np.float32), **state}
-            meta = {
-                "progress": self._progress._asdict(),
-                "warnings": self._told,
-                "journal": self._journal.token,
-                "ceiling": self._ceiling and vars(self._ceiling),
-            }
+            arrays, meta = self._live.stored()
+            meta |= {"journal": self._journal.token, "call": self._journal.call}
             try:
                 files.save_arrays(path, "cohort", CHECKPOINT_VERSION, arrays, meta, private=True)
             except OSError as error:
-                self._tell(
+                self._live.tell(
                     f"Cannot write {path}: {error.strerror}. Nothing is lost, but a restart will be slower."
                 )
         self._unsaved_seconds = 0.0
 
-    def _restore(self, journal: Journal) -> bool:
-        """Go on from the checkpoint, if there is a whole one that is this journal's and not ahead of it."""
+    def _checkpoint(self, journal: Journal) -> tuple[dict[str, np.ndarray], Any] | None:
+        """The one that is stored, if it is whole, this journal's, and not ahead of it."""
         if not (path := Path(f"{journal.path}.npz")).exists():
-            return False
+            return None
         make_private(path)
         try:
             arrays, meta = files.load_arrays(path, "cohort", CHECKPOINT_VERSION)
         except files.DamagedFile:
-            return False
-        if meta["journal"] != journal.token or len(arrays["rows"]) > journal.counted():
-            path.unlink()  # the journal might later catch up with it, by other episodes
-            return False
-        like = {"stepping": self._stepping, "learning": self._learning}
-        found = trees.from_arrays(migrations.agent(arrays, like), like, path)
-        self._stepping, self._learning = jax.device_put(
-            (found["stepping"], found["learning"]), may_alias=False
-        )
-        self._rows, self._told = list(arrays["rows"]), meta["warnings"]
-        self._advance(**meta["progress"])
-        self._set_ceiling(meta.get("ceiling"))
-        return True
+            return None
+        if meta["journal"] == journal.token:
+            arrays, meta = migrations.cohort(arrays, meta, self._live, journal)
+            if meta["call"] <= journal.call:
+                return arrays, meta
+        path.unlink()  # the journal might later catch up with it, by other episodes
+        return None
+
+    def _restore(
+        self, journal: Journal, calls: Iterator[Any], arrays: dict[str, np.ndarray], meta: Any
+    ) -> None:
+        """Read the calls that a checkpoint has learned from, and go on from it."""
+        live, uncounted = self._live, set(arrays[".slots.number"].tolist())
+        heard = dict[int, int]()
+        for episodes, *rest in itertools.islice(calls, meta["call"]):
+            for episode in add(self._started, episodes, *rest):
+                episode.forget()
+            heard |= {each.number: len(self._started) for each in episodes if each.number in uncounted}
+        episodes = list(self._started.values())
+        ended = [number for number in heard if episodes[number].is_complete]
+        for slot in live.restore(arrays, meta, f"{journal.path}.npz", ended):
+            if slot.number in heard and not slot.is_finished:  # or the journal had failed to take its start
+                slot.heard = heard[slot.number]
+                episodes[slot.number].slot = slot
 
     def _begin(self, start: WarmStart | None) -> None:
-        """Start afresh or from the checkpoint, and then go through the journal."""
-        if not (self._journal and self._restore(self._journal)):
-            if start:
-                self._warm_up(start)
-            self._deploy()
-            self._unsaved_seconds = _CHECKPOINT_SECONDS * bool(start)
-        if self._journal is None:
-            return
-        episodes, learned = self._journal.episodes(), self.episodes
-        for numbers, steps, batch in self._journal.calls():
-            skipped = max(0, learned - len(self._counted))
-            finished = self._add([episodes[number] for number in numbers], steps, batch)
-            for each in finished[:skipped]:
-                each.forget()
-            self._finish(finished[skipped:])
+        """Start afresh or from the checkpoint, and then go through the rest of the journal."""
+        journal, live = self._journal, self._live
+        known = journal.episodes() if journal else []
+        calls = (
+            ([known[number] for number in numbers], steps, batch)
+            for numbers, steps, batch in (journal.calls() if journal else ())
+        )
+        if journal and (checkpoint := self._checkpoint(journal)):
+            self._restore(journal, calls, *checkpoint)
+        elif start:
+            self._warm_up(start)
+            self._unsaved_seconds = _CHECKPOINT_SECONDS
+        for episodes, steps, batch in calls:
+            with self._learning():
+                if journal and isinstance(batch, Decisions):
+                    started = [each.number for each in episodes if not each.actions]
+                    drawn = live.hold(journal.drawn(started)) if started else []
+                    self._get_ready(episodes, drawn, batch.seen, batch.rows)
+                self._add(episodes, steps, batch)

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from csrl_jax.agent.schema import Schema
-from csrl_jax.agent.steps import Observation
 from csrl_jax.base import contexts, spaces, trees
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.inputs import Field, as_array, fields_of, read_mask
 from csrl_jax.loop.fingerprint import in_chunks
 from csrl_jax.loop.problem import Problem
 from csrl_jax.rules.rule import View
+from csrl_jax.serving.programs import Observation
+from csrl_jax.serving.schema import Schema
 
 NOT_FINITE = "is not finite, or lies outside its space. A value may be missing only in an optional column"
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import csrl_jax as csrl
-from csrl_jax.agent.ceiling import Ceiling, Step
+from csrl_jax.serving.ceiling import Ceiling
 
 ONE_STATE, PAYS = gymnasium.spaces.Discrete(1), np.array([2.0, 5.0])
 
@@ -47,8 +47,11 @@ def test_a_cohorts_planner_does_so_across_a_restart(tmp_path):
 def after(learner, episodes):
     ceiling = Ceiling()
     for rewards in episodes:
-        for step, reward in enumerate(rewards):
-            ceiling.add(learner, Step(np.int32(0), step, 0, float(reward), step == len(rewards) - 1))
+        if isinstance(learner, csrl.Rainbow):
+            ceiling.add_returns(learner, np.sum([rewards], axis=1), np.array([len(rewards)]))
+        else:
+            zeros = np.zeros(len(rewards), int)
+            ceiling.add_moves(learner, zeros, range(len(rewards)), zeros, rewards.tolist())
     return ceiling.raised(learner)
 
 

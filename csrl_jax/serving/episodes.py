@@ -1,22 +1,23 @@
 """A cohort's episodes: which decisions each has had, and which of their outcomes have come."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from csrl_jax.agent.steps import Logged, Observation, StepResult
 from csrl_jax.base.errors import InputError
-from csrl_jax.selection.randomised import Offer
+from csrl_jax.serving.live import Slot
+from csrl_jax.serving.programs import Observation, Signals
 
 
 class Decisions(NamedTuple):
     """N decisions that were made in one call. `hard: bool[N, A]` is the rules' hard mask alone."""
 
     seen: Observation
+    rows: np.ndarray
     action: np.ndarray
     hard: np.ndarray
 
@@ -25,6 +26,7 @@ class Outcomes(NamedTuple):
     """N outcomes that came in one call. `seen` is blank where the next observation is not `known`."""
 
     seen: Observation
+    rows: np.ndarray
     reward: np.ndarray
     terminated: np.ndarray
     last: np.ndarray
@@ -37,26 +39,26 @@ class Endings(NamedTuple):
     terminated: np.ndarray
 
 
+Batch = Decisions | Outcomes | Endings
+
+
 @dataclass(slots=True, eq=False)
 class Episode:
     """Decisions and outcomes stay in the batches in which they came, and are held as `(batch, row)`.
 
     Attributes:
         number: how many episodes started before it.
-        arm, offer: what the selector drew for it, and with which probabilities.
+        slot: its place in the run, until it has finished.
         wave: how many episodes started in earlier calls.
         latest: the outcome of its latest decision, once that has come.
         length, terminated: its number of steps, and how it stopped, once its last outcome has come.
         ending: once `end` has finished it, whether as terminated.
         masked: a mask passed by hand has forbidden an action.
-        finished_at: how many episodes had started when it finished.
     """
 
     name: Hashable
     number: int
-    arm: int
-    offer: Offer
-    deployment: int
+    slot: Slot | None = None
     decisions: list[tuple[Decisions, int]] = field(default_factory=list)
     actions: list[int] = field(default_factory=list)
     rewards: dict[int, float] = field(default_factory=dict)
@@ -66,7 +68,6 @@ class Episode:
     terminated: bool = False
     ending: bool | None = None
     masked: bool = False
-    finished_at: int = 0
 
     @property
     def is_complete(self) -> bool:
@@ -135,55 +136,47 @@ class Episode:
             )
         return not self.is_complete
 
-    def summary(self) -> tuple[Any, ...]:
-        """Of a complete episode: its arm, offer, return, length, fallbacks and deployment."""
-        size = self.answered
-        masks = np.array([batch.seen.masks[row] for batch, row in self.decisions[:size]])
-        fallbacks = (~(masks[:, self.arm % (masks.shape[1] - 1)] & masks[:, -1]).any(1)).sum()
-        value = sum(reward for step, reward in self.rewards.items() if step < size)
-        return (
-            np.int32(self.arm),
-            self.offer,
-            *np.array([value, size, fallbacks, self.deployment], np.float32),
-        )
+    def moves(self, upcoming: np.ndarray | None = None) -> Iterator[tuple[np.ndarray, np.ndarray, Signals]]:
+        """Those that are whole and that its slot has not had, in order. `upcoming` is its next observation.
 
-    def transitions(self) -> Logged | None:
-        """Those of a complete episode, which it then forgets.
-
-        A step that was cut short with no next observation has no target, so it is left out.
+        A move is whole once its outcome has come, and the episode has gone on or finished. Until then a mask
+        may narrow its target, or `end` may make it the last.
         """
-        size = self.answered
-        places: list[Any] = self.decisions[: size + 1]
-        terminated = size == len(self.actions) and (self.terminated or bool(self.ending))
-        if size == len(self.actions) and self.latest and (terminated or self.latest[0].known[self.latest[1]]):
-            places.append(self.latest)
-        self.forget()
-        if not (size := len(places) - 1):
-            return None
-        rows = [(jax.tree.leaves(batch.seen), row) for batch, row in places]
-        leaves = [np.stack([arrays[i][row] for arrays, row in rows]) for i in range(len(rows[0][0]))]
-        seen: Any = jax.tree.unflatten(jax.tree.structure(places[0][0].seen), leaves)
-        signals = np.zeros((size, 3), np.float32)
-        signals[:, 0] = [self.rewards[step] for step in range(size)]
-        signals[-1, 1:] = terminated, True
-        before, after = (
-            jax.tree.map(lambda x, part=part: x[part], seen) for part in (slice(-1), slice(1, None))
-        )
-        actions = np.array(self.actions[:size], np.int32)
-        return Logged(before, np.arange(size, dtype=np.int32), actions, StepResult(after, signals))
+        step, is_complete = self.slot.steps if self.slot else -1, self.is_complete
+        while step in self.rewards:
+            last, stored, terminated = is_complete and step + 1 not in self.rewards, True, False
+            if step + 1 < len(self.decisions):
+                after = _row(self.decisions[step + 1])
+            elif is_complete and self.latest:
+                after, terminated = _row(self.latest), self.terminated or bool(self.ending)
+                stored = terminated or bool(self.latest[0].known[self.latest[1]])
+            elif upcoming is None:
+                return
+            else:
+                after = upcoming
+            # The journal keeps no values, and a cohort's selector has no use for `delta`.
+            signals = Signals(
+                self.actions[step], np.nan, np.nan, self.rewards[step], terminated, last, stored
+            )
+            yield _row(self.decisions[step]), after, signals
+            step += 1
 
     def forget(self) -> None:
         """Keep only what is needed to recognise a repeat."""
-        self.decisions, self.latest = [], None
+        self.decisions, self.latest, self.slot = [], None, None
+
+
+def _row(place: tuple[Decisions | Outcomes, int]) -> np.ndarray:
+    return place[0].rows[place[1]]
 
 
 def add(
     started: dict[Hashable, Episode],
     episodes: Sequence[Episode],
     steps: Sequence[int],
-    batch: Decisions | Outcomes | Endings,
+    batch: Batch,
 ) -> list[Episode]:
-    """Add one call's batch to its episodes. Gives those that it finishes and that have a return."""
+    """Add one call's batch to its episodes. Gives those that it finishes."""
     if isinstance(batch, Decisions):
         wave, masked = len(started), (batch.seen.masks[:, -1] != batch.hard).any(1).tolist()
         for row, (episode, action) in enumerate(zip(episodes, batch.action.tolist(), strict=True)):
@@ -205,9 +198,4 @@ def add(
     else:
         for episode, terminated in zip(episodes, batch.terminated.tolist(), strict=True):
             episode.ending = terminated
-    finished = [episode for episode in episodes if episode.is_complete]
-    for episode in finished:
-        episode.finished_at = len(started)
-        if 0 not in episode.rewards:
-            episode.forget()
-    return [episode for episode in finished if 0 in episode.rewards]
+    return [episode for episode in episodes if episode.is_complete]
