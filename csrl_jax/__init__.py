@@ -7,6 +7,7 @@ from csrl_jax.learners.auto.learner import AutoDQN
 from csrl_jax.learners.deep.dqn import DoubleDQN
 from csrl_jax.learners.deep.rainbow import Rainbow
 from csrl_jax.learners.lsvi.learner import LSVI
+from csrl_jax.learners.pqn.learner import PQN
 from csrl_jax.learners.ucrl.linear import LinearModel, LinearUCRL
 from csrl_jax.learners.ucrl.tabular import UCRL
 from csrl_jax.logs.log import read_log
@@ -29,6 +30,7 @@ from csrl_jax.switching import SwitchEveryEpisode, SwitchInBatches, SwitchRarely
 
 __all__ = [
     "LSVI",
+    "PQN",
     "UCB",
     "UCRL",
     "AdaptiveUCB",

@@ -23,6 +23,7 @@ class Shapes(NamedTuple):
         num_learners: K.
         allowed: `obs -> bool[K, A]` for a raw observation, for stores that enumerate states.
         interleaved: several episodes are open at once, so their transitions arrive mixed.
+        parallel: the most transitions that arrive at once, or None if the environment is the caller's.
     """
 
     obs: Any
@@ -30,6 +31,7 @@ class Shapes(NamedTuple):
     num_learners: int
     allowed: Callable[[ArrayTree], Array]
     interleaved: bool = False
+    parallel: int | None = None
 
 
 class Transition(NamedTuple):

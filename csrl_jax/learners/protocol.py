@@ -58,6 +58,8 @@ class Traits(NamedTuple):
         one_hot: a sweep shows it numbered states as one-hot vectors.
         states: S, if it keeps tables over the states from 0 to S - 1. Other states are then refused.
         horizon: the most steps that an episode may have.
+        parallel: the episodes that a sweep plays side by side, unless it is told.
+        backlog: a cohort updates it once it is this many steps overdue, even if no decision is asked for.
     """
 
     plans: bool = False
@@ -65,6 +67,8 @@ class Traits(NamedTuple):
     one_hot: bool = False
     states: int | None = None
     horizon: int | None = None
+    parallel: int = 1
+    backlog: int | None = None
 
 
 class Learner(Protocol):

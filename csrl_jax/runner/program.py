@@ -47,7 +47,7 @@ class Program:
             example,
         )
         self.layout, self.native = Layout(batch), batch is None and native.suits(example.learner) and kernel()
-        self._shapes = self.problem.shapes(restrictions)._replace(interleaved=parallel > 1)
+        self._shapes = self.problem.shapes(restrictions)._replace(interleaved=parallel > 1, parallel=parallel)
         self._init = jax.jit(self.init).trace(example)
         self.begin_evaluation = jax.jit(
             self.first_cursor, static_argnums=3, compiler_options=compiler_options()

@@ -63,13 +63,11 @@ class Request:
         request = cls(
             problem=Problem(env, params, scale, given.shape_reward, given.policy_value),
             rules=rules,
-            methods=methods,
+            methods={name: _with_length(method) for name, method in methods.items()},
             grid=grid,
             seeds=seed_numbers(given.seeds),
             return_range=given.return_range,
         )
-        for method in request.methods.values():
-            _check_length(method)
         results_bytes(request.size, 0, 0)
         runs = replace(request, seeds=request.seeds[:1]).runs()
         results_bytes(request.size, fewest_episodes(request.problem, runs), 0)
@@ -116,15 +114,21 @@ class Request:
         )
 
 
-def _check_length(method: Method) -> None:
+def _with_length(method: Method) -> Method:
+    """Checked, and with its learner's own `parallel` if it has none, as far as its limits allow."""
     if method.episodes is None and method.steps is None:
         raise InputError("Say how long to train, with `episodes`, `steps` or both.")
-    check_count("parallel", method.parallel)
+    if method.parallel is not None:
+        check_count("parallel", method.parallel)
     for unit, limit in (("episodes", method.episodes), ("steps", method.steps)):
         if limit is not None:
             check_count(unit, limit)
             if limit < (method.parallel or 1):
                 raise InputError(f"{unit} must be at least parallel ({method.parallel:,}), not {limit:,}.")
+    usual = method.learner and method.learner.traits.parallel
+    return replace(
+        method, parallel=method.parallel or min(filter(None, (usual, method.episodes, method.steps)))
+    )
 
 
 def _check_task(problem: Problem, run: Run) -> None:

@@ -45,7 +45,7 @@ def sweep(
     *,
     episodes: int | None = None,
     steps: int | None = None,
-    parallel: int = 1,
+    parallel: int | None = None,
     seeds: int | Sequence[int] = 5,
     env_params: object = None,
     learner: Learner | None = None,
@@ -77,7 +77,8 @@ def sweep(
         rules: from `restrictions`; by default only `U`.
         episodes: per run. Give this, `steps` or both: a run ends at whichever it reaches first.
         steps: environment steps per run. Results are then summarised and plotted over steps.
-        parallel: the episodes that each run plays side by side. They share its learners.
+        parallel: the episodes that each run plays side by side. They share its learners. By default 1,
+            or 128 with `PQN()`.
         seeds: a count, or the seeds' numbers. A seed's randomness depends on its number alone.
         env_params: by default the environment's own.
         learner: by default `AutoDQN()` for the method `auto`, and `DoubleDQN()` for the others.

@@ -88,6 +88,7 @@ class Live:
         self.records, self.numbers, self.told = list[np.ndarray](), list[int](), list[str]()
         self._ceiling = ceiling.Ceiling() if ceiling.applies(learner) else None
         self._plans, self._queue = learner.traits.plans, list[_Queued]()
+        self._backlog = learner.traits.backlog
         self._take_over(programs.init(self.settings, np.empty(0)), ())
 
     def start(self, first: int, count: int) -> list[Slot]:
@@ -120,6 +121,8 @@ class Live:
         self._queue.append(_Queued(slot, slot.steps, before, after, signals))
         slot.steps += 1
         self._until_update -= signals.stored
+        if self._backlog is not None and self._until_update <= -self._backlog:
+            self.learn()
         if len(self._queue) == self.programs.size:
             self.flush()
 

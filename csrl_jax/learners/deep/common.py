@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from csrl_jax.learners.auto.learner import AutoDQN
     from csrl_jax.learners.deep.dqn import DoubleDQN
     from csrl_jax.learners.deep.rainbow import Rainbow
+    from csrl_jax.learners.pqn.learner import PQN
 
 
 def epsilon(learner: "DoubleDQN | Rainbow", state: NetworkState) -> Array:
@@ -76,17 +77,23 @@ def traits(learner: "DoubleDQN | Rainbow") -> Traits:
     return Traits(train_every=learner.train_every, one_hot=learner.network is None)
 
 
-def check_training(learner: "DoubleDQN | Rainbow | AutoDQN") -> None:
+def check_network(learner: "DoubleDQN | Rainbow | AutoDQN | PQN") -> None:
     """Check the settings that every deep learner has."""
-    for name in ("batch_size", "replay_size", "train_every", "updates", "warmup", "target_period", "n_step"):
-        check_count(f"learner.{name}", getattr(learner, name))
     if not isinstance(learner.hidden, tuple):
         raise InputError(f"learner.hidden must be a tuple such as (64, 64), not {learner.hidden!r}.")
     for units in learner.hidden:
         check_count("Each width in learner.hidden", units)
     check_positive("learner.learning_rate", learner.learning_rate)
-    for name in ("gamma", "epsilon_decay", "epsilon_floor"):
+    for name in ("gamma", "epsilon_floor"):
         check_number(f"learner.{name}", getattr(learner, name), 0, 1)
+
+
+def check_training(learner: "DoubleDQN | Rainbow | AutoDQN") -> None:
+    """Check the settings that every learner with a replay has."""
+    for name in ("batch_size", "replay_size", "train_every", "updates", "warmup", "target_period", "n_step"):
+        check_count(f"learner.{name}", getattr(learner, name))
+    check_network(learner)
+    check_number("learner.epsilon_decay", learner.epsilon_decay, 0, 1)
     check_number("learner.replay_size", learner.replay_size, 1, 2**30 - 2)
     if learner.warmup > learner.replay_size:
         raise InputError(
