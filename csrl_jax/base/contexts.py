@@ -29,10 +29,11 @@ def carried(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def inside(*arguments: P.args, **named: P.kwargs) -> T:
+        if not (changed := [(manager, value) for manager, value in values if manager.value != value]):
+            return function(*arguments, **named)
         with contextlib.ExitStack() as stack:
-            for manager, value in values:
-                if manager.value != value:
-                    stack.enter_context(manager(value))
+            for manager, value in changed:
+                stack.enter_context(manager(value))
             return function(*arguments, **named)
 
     return inside

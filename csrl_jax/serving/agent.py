@@ -23,10 +23,11 @@ from csrl_jax.serving import migrations, warm_start
 from csrl_jax.serving.core import Core, guarded
 from csrl_jax.serving.probes import Probes, is_probe
 from csrl_jax.serving.programs import Observation, Signals
-from csrl_jax.serving.reader import count_rows
+from csrl_jax.serving.reader import NOT_FINITE, count_rows
 from csrl_jax.serving.schema import Schema
 
 FORMAT_VERSION = 4
+_UNKNOWN = np.full(3, np.nan, np.float32)
 
 
 class Decision(NamedTuple):
@@ -37,12 +38,16 @@ class Decision(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """One that is not shared yet, because the next `act` may narrow its hard `mask: bool[A]`."""
+    """One that is not shared yet, because the next `act` may narrow its hard `mask: bool[A]`.
+
+    `choice` is what that `act` will give if it brings nothing new and no update is due; NaN if unknown.
+    """
 
     observation: Observation
     row: np.ndarray
     reward: np.ndarray
     mask: np.ndarray
+    choice: np.ndarray
 
 
 class Agent(Core):
@@ -107,7 +112,7 @@ class Agent(Core):
             given &= outcome.mask
         observation, masked = self._observation(obs, state, info), mask is not None or not given.all()
         if outcome and observation is outcome.observation and not masked:
-            row = outcome.row
+            row, choice = outcome.row, outcome.choice
         else:
             observation = observation.under(given)
             if not observation.masks[-1].any():
@@ -115,13 +120,13 @@ class Agent(Core):
                 raise InputError(
                     f"The hard mask allows no action at this observation, or read a NaN.{advice}"
                 )
-            row = self._row(observation)
+            row, choice = self._row(observation), _UNKNOWN
 
         self._owes_mask, live.masked = masked, live.masked or masked
         if outcome:
             self._share(row, outcome.reward, False, False)
-        live.learn([slot], [step])
-        choice = live.decide([slot], [step], row)[0]
+        if live.learn([slot], [step]) or math.isnan(choice[0]):
+            choice = live.decide([slot], [step], row)[0]
         self._decision, self._outcome = Decision(row, choice), None
         live.decisions += 1
         return int(choice[0]) + self._first_action
@@ -158,7 +163,11 @@ class Agent(Core):
         given, view = self._read_mask(mask), self._reader.view(obs, state, info)
         self._check_has_info(view)
         self._limits.check_states(view.obs, ended)
-        masks = self._reader.masks(view, ended)
+        if last or mask is not None or self._live.masked:
+            masks = self._reader.masks(view, ended)
+            row, choice = self._row(Observation(view.obs, masks)), _UNKNOWN
+        else:
+            row, choice, masks = self._foresee(view)
         if not last and not (masks[-1] & given).any():
             raise InputError(
                 "The hard mask allows no action at this observation, so the episode must end. "
@@ -169,8 +178,7 @@ class Agent(Core):
 
         if not ended or is_probe(view):
             self._probes.offer(view, value)
-        observation = Observation(view.obs, masks)
-        self._outcome = Outcome(observation, self._row(observation), value, given)
+        self._outcome = Outcome(Observation(view.obs, masks), row, value, given, choice)
         self._live.masked |= mask is not None
         self._owes_mask &= mask is None
         if last:
@@ -268,7 +276,7 @@ class Agent(Core):
         decision, outcome = self._decision, self._outcome
         turn = {
             "decision": decision and decision._replace(row=unpack(decision.row)),
-            "outcome": outcome and (unpack(outcome.row), outcome.reward, outcome.mask),
+            "outcome": outcome and (unpack(outcome.row), *outcome[2:]),
         }
         meta |= {
             "identity": self._identity,
@@ -297,7 +305,7 @@ class Agent(Core):
         seen = rows.unpack(np.zeros((1, rows.width), np.uint32))
         like = {
             "decision": Decision(seen, np.empty(3, np.float32)),
-            "outcome": (seen, spec((), np.float32), spec((self._schema.num_actions,), bool)),
+            "outcome": (seen, spec((), np.float32), spec((self._schema.num_actions,), bool), _UNKNOWN),
         }
         held = {name: x for name, x in like.items() if any(key.startswith(f"['{name}']") for key in arrays)}
         turn = trees.from_arrays(arrays, held, path)
@@ -335,6 +343,14 @@ class Agent(Core):
                 "`act` was given a mask, and the value of a truncated episode's last state depends on "
                 "the mask there. Pass it as `mask`."
             )
+
+    def _foresee(self, view: View) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rules must be asked now, and the same call spares `act` its own. Also gives the masks."""
+        row, choice, finite = self._live.foresee(self._slot, self._slot.steps + 1, view)
+        if not finite:
+            raise InputError(f"The observation {NOT_FINITE}.")
+        size = self._schema.num_actions
+        return row, choice, row[0, -(len(self._rules) + 1) * size :].reshape(-1, size) > 0
 
     def _row(self, observation: Observation) -> np.ndarray:
         return self._live.programs.observations.pack([x[None] for x in jax.tree.leaves(observation)])

@@ -263,4 +263,4 @@ class Core:
             return rules.at_observation(state + first if first else state, size)
 
         shapes = Shapes(jax.eval_shape(problem.perceive, obs), size, len(rules), allowed, self._many)
-        return problem.scale_observation, Programs(problem, rules, shapes, obs, settings)
+        return problem.scale_observation, Programs(problem, rules, shapes, obs, settings, self._reader.look)

@@ -15,7 +15,7 @@ from csrl_jax.base.errors import SweepWarning
 from csrl_jax.learners.protocol import Learner
 from csrl_jax.loop.state import Episode, Record, Settings, State, Status
 from csrl_jax.results.collect import CAUSES
-from csrl_jax.rules.rule import Rule
+from csrl_jax.rules.rule import Rule, View
 from csrl_jax.rules.sets import Restrictions
 from csrl_jax.selection.randomised import Estimates
 from csrl_jax.serving import ceiling
@@ -126,15 +126,17 @@ class Live:
         if len(self._queue) == self.programs.size:
             self.flush()
 
-    def learn(self, slots: Sequence[Slot] = (), steps: Sequence[int] = ()) -> None:
-        """Make the updates that are due, now that these episodes are to decide at these steps."""
+    def learn(self, slots: Sequence[Slot] = (), steps: Sequence[int] = ()) -> bool:
+        """Make any updates that are due before these episodes decide at these steps. Says whether it did."""
         starting = [slot.learner for slot, step in zip(slots, steps, strict=True) if not step] * self._plans
         crowded = bool(slots) and self._open != 1
-        if starting or self._is_new or (self._until_update <= 0 and (crowded or not self._plans)):
-            self.flush()
-            self.state, news = self._learned(self.state, starting, crowded)
-            (self._until_update, status), self._is_new = np.asarray(news).tolist(), False
-            self._note(status)
+        if not (starting or self._is_new or (self._until_update <= 0 and (crowded or not self._plans))):
+            return False
+        self.flush()
+        self.state, news = self._learned(self.state, starting, crowded)
+        (self._until_update, status), self._is_new = np.asarray(news).tolist(), False
+        self._note(status)
+        return True
 
     def learned(self, k: int) -> State:
         """The state if restriction k were to start an episode now. Asking changes nothing."""
@@ -156,6 +158,12 @@ class Live:
         return np.concatenate([self.programs.decide(self.settings, self.state.acting, x) for x in chunks])[
             :count
         ]
+
+    def foresee(self, slot: Slot, step: int, view: View) -> tuple[np.ndarray, np.ndarray, bool]:
+        """In one call: a view's row, the next decision if it is made there, and whether it is finite."""
+        row = np.concatenate([slot.row, np.array([step, self.decisions % 2**32], np.uint32)])
+        words = np.asarray(self.programs.foresee(self.settings, self.state.acting, view, row))
+        return words[None, :-4], words[-4:-1].view(np.float32), bool(words[-1])
 
     def finish(self, slots: Sequence[Slot], started: int) -> None:
         """These episodes have had all their moves. Count them once all that started before them have ended.

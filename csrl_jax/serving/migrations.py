@@ -62,6 +62,7 @@ def agent(arrays: Arrays, meta: Any, live: Live, first_state: int) -> tuple[Arra
         arrays |= {name: x[None] for name, x in seen.items()} | {
             "['outcome'][1]": arrays["['pending'].result.signals"][0],
             "['outcome'][2]": arrays["['pending'].mask"],
+            "['outcome'][3]": np.full(3, np.nan, np.float32),
         }
     if meta.get("first_state", 0) != first_state:
         fresh = trees.to_arrays(live.programs.init(live.settings, np.empty(0)))

@@ -6,6 +6,7 @@ travel as rows of 32-bit words.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -27,9 +28,12 @@ from csrl_jax.loop.cpu import CORE, bursts_owed
 from csrl_jax.loop.problem import Problem
 from csrl_jax.loop.state import Bandit, Move, Record, Seen, Settings, State
 from csrl_jax.native import build
+from csrl_jax.rules.rule import View
 from csrl_jax.rules.sets import Restrictions
 
 _MOST_ROWS, _MOST_WORDS = 64, 2**15
+Look = Callable[[View], tuple[Array, Array]]
+"""From a view to its masks, and whether it is finite."""
 
 
 class Observation(NamedTuple):
@@ -94,12 +98,19 @@ class Programs:
     """
 
     def __init__(
-        self, problem: Problem, rules: Restrictions, shapes: Shapes, obs: ArrayTree, settings: Settings
+        self,
+        problem: Problem,
+        rules: Restrictions,
+        shapes: Shapes,
+        obs: ArrayTree,
+        settings: Settings,
+        look: Look,
     ):
         self._problem, self._rules, self._shapes = problem, rules, shapes
         self.native = native.suits(settings.learner) and build.is_available()
         self.init, self.select = _program(self._init), _program(self._select)
         self.decide, self.final = _program(self._decide), jax.jit(self._final)
+        self.foresee = _program(partial(self._foresee, look))
         self.share = _program(self._share, donate_argnames="store")
         # Only these two depend on what is found out about the rules later, such as their order.
         self.learn = _program(self._learn, static_argnames="rules", donate_argnames="state")
@@ -152,6 +163,16 @@ class Programs:
         policy = self.algorithm(settings, native=self.native and not together).policy(states, episodes.draw)
         choices, chances = policy(episodes, seen, numbers)
         return jnp.stack([*choices, *[chances] * together], axis=1, dtype=jnp.float32)
+
+    def _foresee(self, look: Look, settings: Settings, states: ArrayTree, view: View, row: Array) -> Array:
+        """`_decide` for one `row` that lacks its observation, which `look` finds at `view`.
+
+        Gives words: the observation's row, its `Choice`, and whether it is finite.
+        """
+        masks, finite = look(view)
+        seen = self.observations.encode(Observation(view.obs, masks))
+        choice = self._decide(settings, states, jnp.concatenate([row[:-2], seen, row[-2:]])[None])[0]
+        return jnp.concatenate([seen, lax.bitcast_convert_type(choice, jnp.uint32), jnp.uint32(finite)[None]])
 
     def _share(self, settings: Settings, steps: Array, store: ArrayTree, rows: Array) -> tuple[Any, ...]:
         """Make moves in turn. A row is its episode, two observations, `Signals`, and a last word.
