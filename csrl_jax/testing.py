@@ -90,7 +90,7 @@ def _check_methods(loop: Simulator) -> None:
     learner, state = algorithm.learner, jax.jit(loop.init)()
     member = first(state.learners.states)
     actor = actor_of(learner, state.learners.states, k)
-    given = *state.slots[:2], state.store, k, jnp.ones(1, bool)
+    given = state.slots.episodes, state.slots.worlds, state.store, k, jnp.ones(1, bool)
     store = jax.jit(lambda: loop.step(loop.policy(state), *given)[-1])()
 
     whose = state.bandit.active if is_shared(learner) else k

@@ -17,7 +17,7 @@ from csrl_jax.runner.monitor import Update
 from csrl_jax.runner.result import SweepResult
 from csrl_jax.screening.screening import Screening
 from csrl_jax.screening.tree import Tree
-from csrl_jax.selection import Selector, Tally
+from csrl_jax.selection import Draw, Offer, Selector, Situation, Tally
 from csrl_jax.serving.core import Core
 from scripts.flags import run_script
 
@@ -30,7 +30,7 @@ is internal. Pass settings by keyword.
 
 `SweepResult`, `Policy`, `Update`, `Log`, `Screening` and `Tree` are handed to you, and
 are not meant to be constructed. The parts of the learner's protocol are in `csrl_jax.learners`, and
-`Selector` and `Tally` are in `csrl_jax.selection`.
+those of the selector's in `csrl_jax.selection`.
 
 `python scripts/write_api_reference.py` writes this page from the docstrings.
 """
@@ -91,7 +91,7 @@ def _entry(name: str, thing: Any) -> Iterator[str]:
 
 def reference() -> str:
     names = {name: getattr(csrl_jax, name) for name in csrl_jax.__all__}
-    names |= {kind.__name__: kind for kind in (*_NOT_MADE, Tally)}
+    names |= {kind.__name__: kind for kind in (*_NOT_MADE, Tally, Draw, Offer, Situation)}
     names |= {name: getattr(learners, name) for name in learners.__all__}
     names |= {f"exact.{name}": getattr(exact, name) for name in exact.__all__}
     names |= {f"testing.{name}": getattr(testing, name) for name in testing.__all__}

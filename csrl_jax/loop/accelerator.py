@@ -162,11 +162,11 @@ class _Chunk:
         if simulator.parallel > 1:
             return simulator.follow_all(self.device, state, log, before)
         ended = state.slots.worlds.last[0] & (state.status == Status.HEALTHY)
-        *following, row = simulator.follow_one(replace(self.device, wanted=ended), state, policy)
+        bandit, slots, row = simulator.follow_one(replace(self.device, wanted=ended), state, policy)
         log = put(log, state.bandit.episodes - before, row)
         # Once all that reads the old arrays is done, the selection overwrites them without a copy.
         ended, following, log, current, store = xla.barrier(
-            (ended, following, log, [state.bandit, state.slots], state.store)
+            (ended, (bandit, slots), log, (state.bandit, state.slots), state.store)
         )
         bandit, slots = select(ended, following, current)
         return state._replace(bandit=bandit, slots=slots, store=store), log

@@ -22,6 +22,7 @@ from csrl_jax.learners.protocol import actor_of
 from csrl_jax.loop.algorithm import Algorithm, Device, Policy
 from csrl_jax.loop.state import NEVER, Bandit, Episode, Move, Record, Seen, Slots, State, Status, World
 from csrl_jax.rules.rule import View
+from csrl_jax.selection.protocol import Draw
 
 LOG_SIZE = 1024
 """A chunk ends once it has counted this many episodes, so that no program depends on a run's length."""
@@ -118,7 +119,7 @@ class Simulator:
         algorithm, episode = self.algorithm, first(self._closed(state, policy))
         information = algorithm.information(state.store, state.steps)
 
-        def judge(_: tuple[()]) -> tuple[Bandit, Array, Episode]:
+        def judge(_: tuple[()]) -> tuple[Bandit, Array, Draw]:
             bandit, delta = algorithm.count(state.bandit, episode, state.learners.reports)
             bandit = algorithm.renew(device, bandit, episode.number + 1, information)
             bandit, following = algorithm.select(bandit, episode.number + 1)

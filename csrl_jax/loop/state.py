@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from chex import ArrayTree
 from jax import Array
+from jax.typing import ArrayLike
 
 from csrl_jax.base.sums import Sum
 from csrl_jax.deployment import Deployment, TracedBudget
@@ -26,11 +27,11 @@ class Settings(NamedTuple):
     `return_range` is `float[2]`, infinite where it is not known. `budget` is None for no limit.
     """
 
-    seed: Any
+    seed: Array | np.ndarray
     learner: Learner
     selector: Selector
     elimination: Elimination
-    return_range: Any
+    return_range: Array | np.ndarray
     budget: TracedBudget | None = None
 
     @property
@@ -108,9 +109,9 @@ class Episode(NamedTuple):
     fallbacks: Array
 
     @classmethod
-    def new(cls, number: Any, draw: Draw, deployment: Any) -> "Episode":
+    def new(cls, number: ArrayLike, draw: Draw, deployment: ArrayLike) -> "Episode":
         count, zero = np.int32(0), np.float32(0)
-        sums: Any = Sum(zero, zero), Sum(zero, zero), zero, Errors(zero, zero)
+        sums = Sum._make([zero] * 2), Sum._make([zero] * 2), zero, Errors._make([zero] * 2)
         return cls._make([number, draw, deployment, count, count, *sums, count])
 
 

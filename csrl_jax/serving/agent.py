@@ -308,7 +308,7 @@ class Agent(Core):
             "outcome": (seen, spec((), np.float32), spec((self._schema.num_actions,), bool), _UNKNOWN),
         }
         held = {name: x for name, x in like.items() if any(key.startswith(f"['{name}']") for key in arrays)}
-        turn = trees.from_arrays(arrays, held, path)
+        turn: dict[str, Any] = trees.from_arrays(arrays, held, path)
 
         (self._slot,) = live.restore(arrays, meta, path)
         decision, outcome = turn.get("decision"), turn.get("outcome")
@@ -356,8 +356,8 @@ class Agent(Core):
         return self._live.programs.observations.pack([x[None] for x in jax.tree.leaves(observation)])
 
     def _share(self, after: np.ndarray, *signals: Any) -> None:
-        before, choice = self._decision or ()
-        self._live.share(self._slot, before[0], after[0], Signals(*choice.tolist(), *signals))
+        if made := self._decision:
+            self._live.share(self._slot, made.row[0], after[0], Signals(*made.choice.tolist(), *signals))
 
     def _finish(self, outcome: Outcome, mask: np.ndarray, terminated: bool) -> None:
         live, slot, observation = self._live, self._slot, outcome.observation.under(mask)

@@ -49,7 +49,7 @@ class Ceiling:
         moves = zip(obs.tolist() if numbered else steps, actions, rewards, strict=True)
         return _last([self._add_move(learner, f"{at} {action}", reward) for at, action, reward in moves])
 
-    def add_returns(self, learner: Rainbow, returns: np.ndarray, lengths: np.ndarray) -> str | None:
+    def add_returns(self, learner: Any, returns: np.ndarray, lengths: np.ndarray) -> str | None:
         """The same for Rainbow's finished episodes."""
         # A return is G_0 + (1 - gamma) (G_1 + G_2 + ...), so some discounted return G is this large.
         reached = np.abs(returns) / (1 + (1 - float(learner.gamma)) * (lengths - 1))

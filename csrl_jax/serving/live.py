@@ -76,6 +76,12 @@ class Live:
         told: the warnings so far.
     """
 
+    state: State
+    _is_new: bool
+    """A deployment has been made, and its policies are still to be frozen."""
+    _until_update: int
+    """The moves to be stored before the learners are owed an update."""
+
     def __init__(self, programs: Programs, settings: Settings, rules: Restrictions, learner: Learner):
         programs.check_memory(settings)
         self.programs, self.rules, self.settings, self._learner = (
@@ -179,11 +185,11 @@ class Live:
         ready = [slot for slot in slots if slot.number < self.frontier]
         self._passed -= len(ready)
         while self.frontier < started:
-            if (slot := self._uncounted.get(self.frontier)) and slot.is_finished:
-                ready.append(slot)
-            elif slot and started - slot.heard <= _TURNOVERS * (self._open - self._passed) + _FEW:
+            if (oldest := self._uncounted.get(self.frontier)) and oldest.is_finished:
+                ready.append(oldest)
+            elif oldest and started - oldest.heard <= _TURNOVERS * (self._open - self._passed) + _FEW:
                 break
-            elif slot:
+            elif oldest:
                 self._passed += 1
             self.frontier += 1
         for slot in ready:
@@ -245,7 +251,7 @@ class Live:
         """Named arrays and JSON data."""
         self.flush()
         width = Record.width(len(self.rules), self.settings)
-        arrays = {
+        arrays: dict[str, np.ndarray] = {
             "rows": np.array(self.records, np.float32).reshape(-1, width),
             "numbers": np.array(self.numbers, np.int64),
             **trees.to_arrays(self.state._replace(slots=self.episodes(list(self._uncounted.values())))),

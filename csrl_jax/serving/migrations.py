@@ -90,11 +90,9 @@ def cohort(arrays: Arrays, meta: Any, live: Live, journal: Journal) -> tuple[Arr
     arrays = arrays | {"['stepping'].steps": np.array(meta["progress"]["steps"]).astype(np.int32)}
     arrays, meta = _run(arrays, meta, live, True)
     still_open = [each.number for each in started.values() if not each.is_complete]
-    episodes = live.programs.episodes
-    rows = (
-        episodes.pack(journal.drawn(still_open)) if still_open else np.empty((0, episodes.width), np.uint32)
-    )
-    arrays |= {f".slots{name}": x for name, x in trees.to_arrays(episodes.unpack(rows)).items()}
+    form = live.programs.episodes
+    rows = form.pack(journal.drawn(still_open)) if still_open else np.empty((0, form.width), np.uint32)
+    arrays |= {f".slots{name}": x for name, x in trees.to_arrays(form.unpack(rows)).items()}
     decisions = sum(len(each.actions) for each in started.values())
     more = {"call": call, "decisions": decisions, "frontier": max(numbers, default=-1) + 1}
     return arrays | {"numbers": np.array(numbers, np.int64)}, meta | more

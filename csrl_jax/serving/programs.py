@@ -147,7 +147,9 @@ class Programs:
 
     def _select(self, settings: Settings, bandit: Bandit, numbers: Array) -> tuple[Any, Array]:
         """`numbers` are the first episode's, and how many start. Gives the tally and their rows."""
-        bandit, episodes = self.algorithm(settings).select_all(CORE, bandit, *numbers, self.size)
+        bandit, episodes = self.algorithm(settings).select_all(
+            CORE, bandit, numbers[0], numbers[1], self.size
+        )
         return bandit.tally, jax.vmap(self.episodes.encode)(episodes)
 
     def _decide(self, settings: Settings, states: ArrayTree, rows: Array) -> Array:

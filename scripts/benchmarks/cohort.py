@@ -41,7 +41,7 @@ def one_at_a_time() -> dict[str, float]:
 
 
 def in_batches(journal: bool) -> dict[str, float]:
-    """No episode ends, so this leaves out learning, which runs as episodes end."""
+    """`act` includes the updates that the outcomes before it call for."""
     csrl, rules, observations = _problem()
     acting, observing = [], []
     with (
