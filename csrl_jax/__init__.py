@@ -15,6 +15,7 @@ from csrl_jax.logs.naming import by_name
 from csrl_jax.loop.methods import Method
 from csrl_jax.loop.sampling import check_rules
 from csrl_jax.policy.export import load_policy
+from csrl_jax.results.across import aggregate
 from csrl_jax.results.result import Result, load
 from csrl_jax.rules.rule import all_of, any_of, from_info, from_state, prerequisites, top_actions
 from csrl_jax.rules.sets import restrictions
@@ -53,6 +54,7 @@ __all__ = [
     "SwitchEveryEpisode",
     "SwitchInBatches",
     "SwitchRarely",
+    "aggregate",
     "all_of",
     "any_of",
     "by_name",

@@ -23,6 +23,7 @@ from csrl_jax.results import statistics
 from envs_jax import tabular
 from scripts import flags
 from scripts.flags import run_script
+from scripts.reproduction import intervals
 from scripts.screening_studies import problems
 
 
@@ -65,7 +66,7 @@ def under_a_budget(seeds: int) -> None:
     print(f"The optimum is {exact.optimal_values(params, problem.rules)['U']:.3f}.")
     for label, part in (("Whole run", slice(None)), ("Last deployment", slice(-800, None))):
         a, b = (np.asarray(x)[:, part].mean(1) for x in (together, alone.curves().values[0]))
-        lead = "{:.3f} [{:.3f}, {:.3f}]".format(*statistics.difference_interval(a, b))
+        lead = "{:.3f} [{:.3f}, {:.3f}]".format(*intervals.difference_interval(a, b))
         print(f"{label}: cohort {_mean(a)}, one at a time {_mean(b)}, difference {lead}", flush=True)
 
 

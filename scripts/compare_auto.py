@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from csrl_jax.results import plots, statistics
 from csrl_jax.tasks.task import Preset
 from scripts import flags
-from scripts.reproduction import output, suite
+from scripts.reproduction import intervals, output, suite
 from scripts.reproduction.panels import Part, comparable
 from scripts.reproduction.suite import BASELINE
 
@@ -47,8 +47,8 @@ def table(parts: Mapping[str, Part], reference: float) -> pd.DataFrame:
         row["failed"] = sum(part.failed.values())
         if label != BASELINE:
             other = "none" if label == "bad" else "mixed" if label in suite.SCALINGS else BASELINE
-            ratio = statistics.ratio_interval(regret[label], regret[other])
-            lead = statistics.difference_interval(final[label], final[other])
+            ratio = intervals.ratio_interval(regret[label], regret[other])
+            lead = intervals.difference_interval(final[label], final[other])
             names = ("ratio", "ratio_low", "ratio_high", "final_lead", "lead_low", "lead_high")
             verdicts = part.result.verdicts().reset_index().query("verdict != 'baseline'")
             row |= {"against": other, **dict(zip(names, (*ratio, *lead), strict=True))}

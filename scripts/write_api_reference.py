@@ -13,6 +13,7 @@ import csrl_jax
 from csrl_jax import exact, learners, testing
 from csrl_jax.logs.log import Log
 from csrl_jax.policy.greedy import Policy
+from csrl_jax.results.across import Aggregate
 from csrl_jax.runner.monitor import Update
 from csrl_jax.runner.result import SweepResult
 from csrl_jax.screening.screening import Screening
@@ -28,7 +29,7 @@ These names are public, and a program that uses them keeps working in later rele
 `envs_jax.make`, each paper task's `task(preset)`, and what the environments' pages describe. Everything else
 is internal. Pass settings by keyword.
 
-`SweepResult`, `Policy`, `Update`, `Log`, `Screening` and `Tree` are handed to you, and
+`SweepResult`, `Aggregate`, `Policy`, `Update`, `Log`, `Screening` and `Tree` are handed to you, and
 are not meant to be constructed. The parts of the learner's protocol are in `csrl_jax.learners`, and
 those of the selector's in `csrl_jax.selection`.
 
@@ -38,6 +39,7 @@ those of the selector's in `csrl_jax.selection`.
 
 _NOT_MADE = (
     SweepResult,
+    Aggregate,
     Policy,
     Update,
     Log,

@@ -1,7 +1,8 @@
-"""The figures of one result."""
+"""The figures of one result, and of several tasks."""
 
 import math
 import re
+import textwrap
 from collections.abc import Sequence
 
 import matplotlib
@@ -135,3 +136,36 @@ def learners(group: Group) -> Figure:
     if np.nanmin(group.data["loss"].values) > 0:
         figure.axes[0].set_yscale("log")
     return _with_legend(figure, group)
+
+
+def across_tasks(title: str, summary: pd.DataFrame, chances: pd.DataFrame, profiles: pd.DataFrame) -> Figure:
+    """An `Aggregate`'s tables side by side. A method has one row, and one colour throughout."""
+    methods, several = list(summary.index), len(chances) > 0
+    figure = Figure((12 if several else 9, max(3.4, 1.2 + 0.3 * len(methods))), layout="constrained")
+    figure.suptitle(title, fontsize="medium")
+    *panels, shares = figure.subplots(1, 2 + several, width_ratios=[1] * (1 + several) + [1.4])
+    for axes, rows in zip(panels, (summary, chances.droplevel("method")), strict=False):
+        for method, (centre, low, high) in rows.iloc[:, :3].iterrows():
+            row = methods.index(method)
+            axes.barh(row, high - low, 0.5, low, color=_colour(row), alpha=0.6)
+            axes.vlines(centre, row - 0.25, row + 0.25, color="black")
+        axes.use_sticky_edges = False
+        axes.set(ylim=(len(methods) - 0.5, -0.5), yticks=[])
+    labels = [
+        literal(f"{method} ({failed} of {runs} runs failed)" if failed else method)
+        for method, runs, failed in summary[["runs", "failed"]].itertuples()
+    ]
+    panels[0].set_yticks(range(len(methods)), labels)
+    panels[0].set_xlabel("Interquartile mean of normalised scores")
+    if several:
+        panels[1].axvline(0.5, color="grey", linewidth=0.8, linestyle=":")
+        panels[1].set(xlim=(0, 1), xlabel=textwrap.fill(f"Chance that {literal(methods[0])} beats it", 40))
+    for row, method in enumerate(methods):
+        own = profiles.loc[method]
+        shares.plot(own.index, own["share"], color=_colour(row), linewidth=1.4)
+        shares.fill_between(own.index, own["low"], own["high"], color=_colour(row), alpha=0.15, linewidth=0)
+    shares.set(xlabel="Normalised score", ylabel="Share of runs above it", ylim=(-0.02, 1.02))
+    shares.yaxis.set_major_formatter(PercentFormatter(1))
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure

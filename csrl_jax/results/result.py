@@ -175,7 +175,7 @@ class Result:
         """
         from csrl_jax.results import charts
 
-        return _saved(charts.returns(self._groups(by), variable, window), path)
+        return saved(charts.returns(self._groups(by), variable, window), path)
 
     def plot_rules(
         self,
@@ -188,7 +188,7 @@ class Result:
         """Which rule was used when, and which were dropped; by default for the first method and point."""
         from csrl_jax.results import charts
 
-        return _saved(charts.rules(find(self._groups(by), method, point)), path)
+        return saved(charts.rules(find(self._groups(by), method, point)), path)
 
     def plot_learners(
         self,
@@ -201,7 +201,7 @@ class Result:
         """Each learner's loss and mean Q value; by default for the first method and point."""
         from csrl_jax.results import charts
 
-        return _saved(charts.learners(find(self._groups(by), method, point)), path)
+        return saved(charts.learners(find(self._groups(by), method, point)), path)
 
     def report(self, path: str | os.PathLike[str], *, statistic: str = "mean", by: str | None = None) -> None:
         """Write one self-contained HTML file: curves, verdicts, drops, warnings and configuration."""
@@ -217,7 +217,7 @@ class Result:
         output.write(os.path.join(directory, FILE_NAME), content.getvalue(), advice)
 
 
-def _saved(figure: "Figure", path: str | os.PathLike[str] | None) -> "Figure":
+def saved(figure: "Figure", path: str | os.PathLike[str] | None) -> "Figure":
     from csrl_jax.results import plots
 
     if path is not None:

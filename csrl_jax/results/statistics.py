@@ -1,11 +1,15 @@
 """Statistics over seeds. Arrays have seeds on their first axis."""
 
+import functools
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
-from scipy import optimize, special, stats
+from scipy import optimize, special
 
 # The share of the seeds that each statistic leaves out at either end.
 STATISTICS = {"mean": 0.0, "iqm": 0.25}
+_DRAWS = 2000
 
 
 def smooth(curves: np.ndarray, window: int) -> np.ndarray:
@@ -43,47 +47,75 @@ def trimmed_interval(samples: np.ndarray, trim: float) -> tuple[float, float, fl
     return float(kept.mean()), float(kept.mean() - half), float(kept.mean() + half)
 
 
+def _trimmed(ordered: np.ndarray, weights: np.ndarray, trim: float) -> np.ndarray:
+    """The mean of sorted `float[N]` without a share `trim` of the `weights: float[..., N]` at either end."""
+    kept = np.diff(np.clip(np.cumsum(weights, -1), trim, 1 - trim), prepend=trim)
+    return kept @ ordered / (1 - 2 * trim)
+
+
+@functools.lru_cache(maxsize=8)
+def _bootstrap_weights(sizes: tuple[int, ...]) -> np.ndarray:
+    """`float[_DRAWS, N + T]`: for each task its seeds' weights, and then that of its part of one more run."""
+    rng = np.random.default_rng(0)
+    return np.hstack([rng.dirichlet([1] * size + [1 / len(sizes)], _DRAWS) for size in sizes]) / len(sizes)
+
+
+def stratified_interval(tasks: Sequence[np.ndarray], trim: float) -> tuple[float, float, float]:
+    """The trimmed mean of all tasks' normalised scores, and its 95% interval. Every task weighs the same.
+
+    A percentile bootstrap is too narrow with few seeds, so each end is the further of two. Yuen's t
+    interval, from the variance within tasks, allows for a spread that is poorly known. A Bayesian bootstrap
+    within tasks allows for an outcome that no seed has shown, by one more run that scores 0 for the lower
+    end and 1 for the upper. For one task's 0s and 1s, that is Clopper and Pearson's interval.
+    """
+    tasks, sizes = [np.sort(task) for task in tasks], np.array([len(task) for task in tasks])
+    order = np.argsort(scores := np.concatenate(tasks))
+    scores, weights = scores[order], np.repeat(1 / sizes / len(tasks), sizes)[order]
+    centre = float(_trimmed(scores, weights, trim))
+    if sizes.min() < 2:
+        return centre, np.nan, np.nan
+
+    edges = scores[np.searchsorted(np.cumsum(weights)[:-1], [trim - 1e-9, 1 - trim + 1e-9])]
+    parts = np.array([np.clip(task, *edges).var(ddof=1) for task in tasks]) / sizes
+    half = 0.0
+    if total := parts.sum():
+        freedom = max(1, (1 - 2 * trim) / np.sum((parts / total) ** 2 / (sizes - 1)))  # Satterthwaite's
+        half = special.stdtrit(freedom, 0.975) * np.sqrt(total) / len(tasks) / (1 - 2 * trim)
+
+    def drawn(unseen: Sequence[float], level: float) -> float:
+        more = np.concatenate([np.append(task, x) for task, x in zip(tasks, unseen, strict=True)])
+        order = np.argsort(more, kind="stable")
+        return np.quantile(_trimmed(more[order], _bootstrap_weights(tuple(sizes))[:, order], trim), level)
+
+    low = drawn([min(0, task[0]) for task in tasks], 0.025)
+    high = drawn([max(1, task[-1]) for task in tasks], 0.975)
+    return centre, float(min(low, centre - half)), float(max(high, centre + half))
+
+
 def probability_of_improvement(a: np.ndarray, b: np.ndarray) -> tuple[float, float, float]:
-    """The share of pairs in which `a` beats `b`, ties counting half, and the ends of its 95% interval.
+    """The share of pairs in which `a` beats `b`, ties counting half, and the ends of its 95% interval."""
+    if not len(a) or not len(b) or np.isnan(a).any() or np.isnan(b).any():
+        return np.nan, np.nan, np.nan
+    return stratified_improvement([(a, b)])
+
+
+def stratified_improvement(tasks: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[float, float, float]:
+    """The mean over tasks of the probability that `a` beats `b`, and the ends of its 95% interval.
 
     A bootstrap would claim certainty whenever a few seeds do not overlap. This is a score interval
-    instead: every probability within 1.96 of its own standard errors of the share. The variance is
+    instead: every probability within 1.96 of its own standard errors of the share. A task's variance is
     Hanley and McNeil's, with the mean of the two sizes so that swapping `a` and `b` mirrors it.
     Half a pair is allowed for continuity: three wins of three come by chance one time in ten.
     """
-    if not len(a) or not len(b) or np.isnan(a).any() or np.isnan(b).any():
-        return np.nan, np.nan, np.nan
-    share = float(np.mean((a[:, None] > b) + (a[:, None] == b) / 2))
-    others, slack = (len(a) + len(b)) / 2 - 1, 0.5 / (len(a) * len(b))
+    share = float(np.mean([np.mean((a[:, None] > b) + (a[:, None] == b) / 2) for a, b in tasks]))
+    sizes = np.array([(len(a), len(b)) for a, b in tasks])
+    others, pair = sizes.mean(1) - 1, 1 / sizes.prod(1) / len(tasks)
+    slack, alone, shared = pair.max() / 2, pair.mean(), (others * pair).mean()
 
     def excess(p: float) -> float:
-        variance = p * (1 - p) * (1 + others * ((1 - p) / (2 - p) + p / (1 + p))) / (len(a) * len(b))
+        variance = p * (1 - p) * (alone + shared * ((1 - p) / (2 - p) + p / (1 + p)))
         return abs(p - share) - slack - special.ndtri(0.975) * np.sqrt(variance)
 
     low = optimize.brentq(excess, 0, share) if excess(0) > 0 else 0.0
     high = optimize.brentq(excess, share, 1) if excess(1) > 0 else 1.0
     return share, low, high
-
-
-def _welch(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Half the width of Welch's 95% interval for a difference of means. One seed gives NaN."""
-    if min(len(a), len(b)) < 2:
-        return np.full(a.shape[1:], np.nan)
-    centred = a - a.mean(0), b - b.mean(0)  # or SciPy would warn of seeds that all score the same
-    return stats.ttest_ind(*centred, equal_var=False).confidence_interval().high
-
-
-def difference_interval(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mean of `a` less that of `b`, and the ends of Welch's 95% interval."""
-    lead, half = a.mean(0) - b.mean(0), _welch(a, b)
-    return lead, lead - half, lead + half
-
-
-def ratio_interval(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mean of `a` over that of `b`, and the ends of Fieller's 95% interval; NaN if it is unbounded."""
-    x, y = a.mean(0), b.mean(0)
-    above, below = (each.var(0) / max(1, len(each) - 1) for each in (a, b))
-    square = _welch(a, x / y * b) ** 2 / np.maximum(above + (x / y) ** 2 * below, 1e-30)  # of the quantile
-    lead = np.where(y**2 > square * below, y**2 - square * below, np.nan)
-    reach = np.sqrt(np.maximum((x * y) ** 2 - lead * (x**2 - square * above), 0))
-    return x / y, (x * y - reach) / lead, (x * y + reach) / lead

@@ -19,13 +19,6 @@ def test_mean_interval_agrees_with_scipy():
     assert statistics.mean_interval(samples)[1:] == pytest.approx(tuple(expected))
 
 
-@pytest.mark.filterwarnings("error")
-def test_seeds_that_all_agree_give_intervals_of_no_width_and_one_seed_gives_none():
-    a, b = np.full(3, 500.0), np.full(4, 250.0)
-    assert statistics.difference_interval(a, b) == (250,) * 3 and statistics.ratio_interval(a, b) == (2,) * 3
-    np.testing.assert_equal(statistics.ratio_interval(a[:1], b), (2, np.nan, np.nan))
-
-
 def test_probability_is_mann_whitney_and_mirrors():
     a, b = np.array([1.0, 3, 3, 7, 8]), np.array([0.0, 3, 5])
     share, low, high = statistics.probability_of_improvement(a, b)

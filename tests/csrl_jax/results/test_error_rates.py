@@ -104,14 +104,6 @@ def test_the_bands_of_curves(slope, seeds):
     assert 0.025 < rate < 0.075
 
 
-@pytest.mark.parametrize(("ratio", "spread"), [(1, 1), (0.3, 0.2), (2, 3)])
-def test_ratios_and_differences_of_two_methods(ratio, spread):
-    draws = np.random.default_rng(0).normal(size=(2000, 2, 10)) * [[spread], [1]] + [[5 * ratio], [5]]
-    pair = np.moveaxis(draws, 0, -1)
-    assert 0.03 < missed(np.transpose(statistics.ratio_interval(*pair)), ratio) < 0.07
-    assert 0.03 < missed(np.transpose(statistics.difference_interval(*pair)), 5 * ratio - 5) < 0.07
-
-
 def test_the_randomised_selector_seldom_drops_a_rule_that_changes_nothing_and_drops_a_bad_one():
     selector = {"Randomised": SELECTORS["Randomised"]}
     for name in ("0/1", "rule 3 times as noisy", "improving"):
