@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from chex import ArrayTree
 from jax import Array
 
+from csrl_jax.base.control import first, stack_of_one
 from csrl_jax.learners.auto import heads
 from csrl_jax.learners.auto.learner import AutoDQN
 from csrl_jax.learners.deep import common
@@ -17,6 +18,7 @@ from csrl_jax.learners.deep.optimizer import NetworkState
 from csrl_jax.learners.deep.prioritized import SampleLosses, WeightedBatch
 from csrl_jax.learners.deep.rainbow import Rainbow, Weights
 from csrl_jax.learners.network import Layer, layers_of, params_of
+from csrl_jax.learners.pqn.learner import PQN, Lesson
 from csrl_jax.learners.protocol import Choice, Learner, Report, update_in_stack
 from csrl_jax.learners.replay import Batch, SharedBatch
 from csrl_jax.native import calls
@@ -42,7 +44,7 @@ def _burst(learner: DoubleDQN | Rainbow | AutoDQN, batch: Batch | SharedBatch) -
 class NativeDQN(DoubleDQN):
     def act(self, key: Array, state: NetworkState, obs: ArrayTree, allowed: Array) -> Choice:
         x = common.flatten(common.batch_of_one(obs))
-        q = self.value_scale * calls.forward(Head.PLAIN, layers_of(state.params), x, actions=len(allowed))[0]
+        q = self.value_scale * calls.outputs(layers_of(state.params), x)[0]
         return common.epsilon_greedy(key, q, allowed, chance=common.epsilon(self, state), gamma=self.gamma)
 
 
@@ -106,17 +108,49 @@ class NativeAuto(AutoDQN):
         return _replaced(state, updates, copies), sums
 
 
-_NATIVE: dict[type, type] = {DoubleDQN: NativeDQN, Rainbow: NativeRainbow, AutoDQN: NativeAuto}
+class CrowdAuto(AutoDQN):
+    """Episodes have different heads, so only their torso is the kernel's."""
+
+    def _outputs(self, weights: heads.Weights, x: Array) -> Array:
+        return heads.on_features(weights, calls.outputs(weights.torso, x))
+
+
+class NativePQN(PQN):
+    def _outputs(self, layers: tuple[Layer, ...], obs: ArrayTree, rows: Array | None = None) -> Array:
+        return calls.outputs(layers, common.flatten(obs), rows)
+
+    def _fit(self, due: Array, state: NetworkState, lesson: Lesson) -> tuple[NetworkState, Array]:
+        one = calls.Stack(state.updates, [state.params, state.mean, state.square], ())
+        settings = calls.numbers(
+            self.learning_rate, math.inf if self.gradient_bound is None else self.gradient_bound
+        )
+        given = due, 0, stack_of_one(one), common.flatten(lesson.obs), lesson[1:], settings
+        count = lesson.trains.shape[1]
+        stack, (losses,) = calls.train(Head.LAMBDA, *given, results=[(count,)], option=count)
+        updates, (params, mean, square), _ = first(stack)
+        return state._replace(params=params, mean=mean, square=square, updates=updates), losses
+
+
+_NATIVE: dict[type, type] = {
+    DoubleDQN: NativeDQN,
+    Rainbow: NativeRainbow,
+    AutoDQN: NativeAuto,
+    PQN: NativePQN,
+}
 
 
 def suits(learner: Learner) -> bool:
     """Whether the kernel computes what `learner` does. A CPU's tensorfloat32 is float32."""
     if type(learner) not in _NATIVE or not isinstance(learner, DoubleDQN | Rainbow):
-        return type(learner) is AutoDQN
+        return type(learner) in _NATIVE
     plain = learner.network is None and learner.optimizer is None
     return plain and learner.moments == "float32" and learner.precision != "bfloat16"
 
 
-def on_kernel(learner: Learner) -> Learner:
-    """A learner that `suits` the kernel, on it. It is for use inside a traced function, and is no pytree."""
-    return _NATIVE[type(learner)](**vars(learner))
+def on_kernel(learner: Learner, crowd: bool = False) -> Learner:
+    """A learner that `suits` the kernel, on it. It is for use inside a traced function, and is no pytree.
+
+    One for a `crowd` decides under `vmap`. Rainbow's noise differs by episode, so it then stays in JAX.
+    """
+    kinds = _NATIVE | {AutoDQN: CrowdAuto, Rainbow: Rainbow} if crowd else _NATIVE
+    return kinds[type(learner)](**vars(learner))

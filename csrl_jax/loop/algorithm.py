@@ -65,7 +65,7 @@ class Algorithm:
 
     Attributes:
         problem: gives what learners see of observations and rewards. Its environment is not used.
-        native: updates, and decisions that come singly, are made by the native kernel.
+        native: updates and decisions are made by the native kernel.
     """
 
     settings: Settings
@@ -256,9 +256,10 @@ class Algorithm:
 
     def policy(self, states: ArrayTree, draws: Draw, place: Callable[[Array], Array] = lambda k: k) -> Policy:
         """`act` for N episodes that have these draws. Learner k is member `place(k)` of the `states`."""
-        learner, places = self.learner, each(place, self.whose(draws))
+        places = each(place, self.whose(draws))
+        learner = self._fastest(crowd=len(places) > 1)
         if len(places) == 1:
-            return partial(each, partial(self.act, self._fastest, actor_of(learner, states, places[0])))
+            return partial(each, partial(self.act, learner, actor_of(learner, states, places[0])))
         if is_shared(learner):
             act = jax.vmap(lambda k, *given: self.act(learner, actor_of(learner, states, k), *given))
             return partial(act, places)
@@ -328,12 +329,11 @@ class Algorithm:
         return self.learner.traits.plans
 
     @property
-    def _fastest(self) -> Learner:
-        return native.on_kernel(self.learner) if self.native else self.learner
-
-    @property
     def _has_baseline(self) -> bool:
         return self.restrictions.names[0] == UNRESTRICTED
+
+    def _fastest(self, crowd: bool = False) -> Learner:
+        return native.on_kernel(self.learner, crowd) if self.native else self.learner
 
     def _situation(self, bandit: Bandit) -> Situation:
         leads = self._has_baseline and can_follow(self.learner)
@@ -354,7 +354,7 @@ class Algorithm:
             )
             return update, memory.sample(sample, store, due if is_shared(self.learner) else k)
 
-        learners = device.train(self._fastest, self._in_stack(due), batches, state.learners)
+        learners = device.train(self._fastest(), self._in_stack(due), batches, state.learners)
         store = memory.take_feedback(store, learners.reports.feedback, due)
         return state._replace(learners=learners, store=store)
 

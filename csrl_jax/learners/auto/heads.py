@@ -33,5 +33,9 @@ def initial_weights(key: Array, widths: tuple[int, ...], heads: int, actions: in
 
 def outputs(weights: Weights, x: Array) -> Array:
     """Every head's output for every action: `float[B, D] -> float[B, ..., A]`."""
-    dots = jnp.einsum("bh,...ah->b...a", forward(weights.torso, x), weights.rows)
+    return on_features(weights, forward(weights.torso, x))
+
+
+def on_features(weights: Weights, features: Array) -> Array:
+    dots = jnp.einsum("bh,...ah->b...a", features, weights.rows)
     return dots[..., :-1] + dots[..., -1:] + weights.offset[..., None]

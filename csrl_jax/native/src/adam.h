@@ -17,10 +17,10 @@ struct Trained {
   Network target;
 };
 
-// One step. Making it counts the update.
+// One step. Making it counts the update. Each entry of a gradient is clipped to the size `bound`.
 class Adam {
  public:
-  Adam(float learning_rate, std::int32_t& updates) {
+  Adam(float learning_rate, std::int32_t& updates, float bound = INFINITY) : bound_(bound) {
     ++updates;
     const float root = std::sqrt(1 - std::pow(kSquareDecay, static_cast<float>(updates)));
     size_ = learning_rate * root / (1 - std::pow(kMeanDecay, static_cast<float>(updates)));
@@ -49,8 +49,11 @@ class Adam {
                                       float scale) const {
     const float size = size_;
     const float floor = floor_;
+    const float bound = bound_;
     for (Index i = 0; i < count; ++i) {
-      const float g = scale * gradient[i];
+      float g = scale * gradient[i];
+      g = g < -bound ? -bound : g;
+      g = g > bound ? bound : g;
       mean[i] = kMeanDecay * mean[i] + 0.1F * g;
       square[i] = kSquareDecay * square[i] + 0.001F * g * g;
       weights[i] -= size * mean[i] / (std::sqrt(square[i]) + floor);
@@ -61,6 +64,7 @@ class Adam {
   static constexpr float kSquareDecay = 0.999F;
   static constexpr float kEpsilon = 1e-8F;
 
+  float bound_;
   float size_;
   float floor_;
 };

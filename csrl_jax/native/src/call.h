@@ -3,7 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 
@@ -57,15 +59,15 @@ class Call {
 
   float Number() { return *In({}); }
 
-  // Each layer's kernel and bias, then its scale and shift if it is `normalised`. After
-  // `Training`, the arrays are stacks, which are updated in place.
-  Network Layers(Index count, bool normalised) {
+  // Each layer's kernel and bias, and then the scale and shift of the first `normalised` of them. After
+  // `Member`, the arrays are stacks, which are updated in place.
+  Network Layers(Index count, Index normalised) {
     Require(count > 0, "at least one layer");
     Network network;
     network.reserve(static_cast<std::size_t>(count));
     for (Index i = 0; i < count; ++i) {
       const Index inputs = i == 0 ? Axis(1) : network.back().outputs;
-      network.push_back(Parts({inputs, Axis(0), {}}, normalised));
+      network.push_back(Parts({inputs, Axis(0), {}}, i < normalised));
     }
     return network;
   }
@@ -82,8 +84,26 @@ class Call {
     return {weights, LayersLike(weights), LayersLike(weights), LayersLike(weights)};
   }
 
+  // Reads which member of a stack of learners the call is about, and gives its count of updates.
+  std::int32_t& Member() {
+    member_ = *In<std::int32_t>({});
+    members_ = Axis(0);
+    Require(0 <= member_ && member_ < members_, "a learner's index to lie within the stack");
+    std::int32_t& updates = InOut<std::int32_t>({members_})[member_];
+    Require(0 <= updates && updates < INT32_MAX, "a count of updates that is not negative and can grow");
+    return updates;
+  }
+
+  // An argument of indices, each below `limit`.
+  const std::int32_t* Indices(Shape shape, Index limit, const char* need) {
+    const std::int32_t* const data = In<std::int32_t>(shape);
+    const Index count = std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies<>());
+    Require(std::all_of(data, data + count, [&](std::int32_t i) { return 0 <= i && i < limit; }), need);
+    return data;
+  }
+
   // What every burst's arguments begin with.
-  Burst Training(Index layers, bool normalised) {
+  Burst Training(Index layers, Index normalised) {
     const Index updates = Axis(2);
     const Index size = Axis(1);
     const Index inputs = Axis(0);
@@ -118,16 +138,6 @@ class Call {
   static constexpr ffi::DataType TypeOf(const std::int32_t* /*unused*/) { return ffi::S32; }
   static constexpr ffi::DataType TypeOf(const std::uint32_t* /*unused*/) { return ffi::U32; }
   static constexpr ffi::DataType TypeOf(const std::uint8_t* /*unused*/) { return ffi::PRED; }
-
-  // Reads which member of a stack of learners the call is about, and gives its count of updates.
-  std::int32_t& Member() {
-    member_ = *In<std::int32_t>({});
-    members_ = Axis(0);
-    Require(0 <= member_ && member_ < members_, "a learner's index to lie within the stack");
-    std::int32_t& updates = InOut<std::int32_t>({members_})[member_];
-    Require(0 <= updates && updates < INT32_MAX, "a count of updates that is not negative and can grow");
-    return updates;
-  }
 
   [[nodiscard]] ffi::AnyBuffer Argument() const {
     const auto buffer = arguments_.get<ffi::AnyBuffer>(argument_);

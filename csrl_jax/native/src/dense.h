@@ -1,17 +1,20 @@
 // Dense layers, forwards and backwards. `learners/network.py` is the reference.
 //
 // Activations have a row for each unit and a column for each example. Weights are then read one at a
-// time, as Flax lays them out, so no width needs padding and no kernel is ever transposed.
+// time, as Flax lays them out, so no width needs padding and no kernel is ever transposed. A first
+// layer whose inputs are sparse works by example instead, and adds up only the rows of those that are set.
 #pragma once
 
 #include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 #include <vector>
 
 #include "products.h"
 #include "scratch.h"
+#include "sparse.h"
 
 namespace csrl {
 
@@ -73,11 +76,18 @@ inline void ActivateRow(const Layer& layer, float* x) {
 // `noise` holds a draw for each one's inputs and then its outputs.
 inline float* ForwardRow(const Network& network, const Network& spreads, const float* noise, const float* x,
                          Scratch& scratch) {
+  Examples example(1, network.front().inputs, scratch);
+  example.Set(x);
   float* y = nullptr;
   for (std::size_t i = 0; i < network.size(); ++i, x = y) {
     const Layer& layer = network[i];
     y = scratch.Floats(layer.outputs);
-    MultiplyRow(x, layer.parts[kKernel], layer.parts[kBias], y, layer.inputs, layer.outputs);
+    if (i == 0 && example.Sparse()) {
+      Combine(example.Entries(0), layer.parts[kKernel], layer.outputs, nullptr, y, layer.outputs);
+      for (Index j = 0; j < layer.outputs; ++j) y[j] += layer.parts[kBias][j];
+    } else {
+      MultiplyRow(x, layer.parts[kKernel], layer.parts[kBias], y, layer.inputs, layer.outputs);
+    }
     if (i > 0 && !spreads.empty()) {  // For one example, a second product costs less than a perturbed kernel.
       const Layer& spread = spreads[i - 1];
       float* const shaken = scratch.Floats(layer.inputs);
@@ -95,11 +105,19 @@ inline float* ForwardRow(const Network& network, const Network& spreads, const f
 // The activations of one batch in any network of a given shape, and the gradients that follow from them.
 class Pass {
  public:
-  Pass(const Network& shape, Index batch, Scratch& scratch) : batch_(batch), columns_(Padded(batch)) {
+  Pass(const Network& shape, Index batch, Scratch& scratch)
+      : batch_(batch),
+        columns_(Padded(batch)),
+        inputs_(shape.front().inputs),
+        own_(batch, inputs_, scratch),
+        by_input_(batch, inputs_, scratch),
+        lines_(scratch.Array<Line>(batch)),
+        gathered_(scratch.Floats(batch * inputs_)),
+        ones_(scratch.Floats(batch)) {
     Index widest = 0;
     stages_.reserve(shape.size());
-    input_ = scratch.Rows(shape.front().inputs, batch);
-    std::fill_n(input_.data, shape.front().inputs * columns_, 0.0F);
+    input_ = scratch.Rows(inputs_, batch);
+    std::fill_n(ones_, batch, 1.0F);
     for (const Layer& layer : shape) {
       Stage stage{scratch.Rows(layer.outputs, batch), scratch.Rows(layer.outputs, batch), {}, nullptr};
       if (layer.Normalised()) {
@@ -110,24 +128,49 @@ class Pass {
       widest = std::max(widest, Padded(layer.outputs));
     }
     by_example_ = scratch.Floats(batch * widest);
+    ClearPadding(input_, inputs_);
     band_size_ = kBand * widest;
     band_ = scratch.Floats(band_size_);
   }
 
-  // x[batch, inputs].
-  void Feed(const float* x, Index inputs) const { Transpose(x, inputs, input_, batch_, inputs); }
+  // Some `rows` of x[:, inputs], or else its first ones.
+  void Feed(const float* x, const std::int32_t* rows = nullptr) const {
+    own_.Set(x, rows);
+    Feed(own_, nullptr);
+  }
+
+  // The examples that are `picked`, or else the first ones.
+  void Feed(const Examples& examples, const std::int32_t* picked) const {
+    sparse_ = examples.Sparse();
+    const bool scattered = picked != nullptr || examples.Scattered();
+    for (Index b = 0; b < batch_ && (sparse_ || scattered); ++b) {
+      const Index example = picked != nullptr ? picked[b] : b;
+      if (sparse_) {
+        lines_[b] = examples.Entries(example);
+        __builtin_prefetch(lines_[b].first);
+      } else {
+        std::copy_n(examples.Row(example), inputs_, gathered_ + b * inputs_);
+      }
+    }
+    if (!sparse_) Transpose(scattered ? gathered_ : examples.Row(0), inputs_, input_, batch_, inputs_);
+  }
 
   // Works out the outputs of the first `count` layers.
   void Forward(const Network& network, std::size_t count) const {
     for (std::size_t i = 0; i < count; ++i) {
       const Layer& layer = network[i];
-      const bool hidden = i + 1 < network.size();
-      Multiply({layer.parts[kKernel], 1, layer.outputs}, Input(i), stages_[i].output, layer.outputs, columns_,
-               layer.inputs, {layer.parts[kBias], hidden && !layer.Normalised()});
+      const bool relu = i + 1 < network.size() && !layer.Normalised();
+      if (i == 0 && sparse_) {
+        AddUpRows(layer, relu);
+      } else {
+        Multiply({layer.parts[kKernel], 1, layer.outputs}, Input(i), stages_[i].output, layer.outputs,
+                 columns_, layer.inputs, {layer.parts[kBias], relu});
+      }
       if (layer.Normalised()) Normalise(layer, stages_[i]);
     }
   }
 
+  // The first layer's is not there if the inputs are sparse.
   [[nodiscard]] Matrix Input(std::size_t layer) const {
     return layer == 0 ? input_ : stages_[layer - 1].output;
   }
@@ -158,10 +201,18 @@ class Pass {
       Multiply({&one, 0, 0}, by_example, {band_, by_example.stride}, 1, by_example.stride, batch_);
       take(i, kBias, 0, band_, layer.outputs);
       const Index band = band_size_ / by_example.stride / kTileRows * kTileRows;
+      if (i == 0 && sparse_) by_input_.Set(lines_);
       for (Index row = 0; row < layer.inputs; row += band) {
         const Index rows = std::min(band, layer.inputs - row);
-        Multiply({Input(i).Row(row), columns_, 1}, by_example, {band_, by_example.stride}, rows,
-                 by_example.stride, batch_);
+        if (i == 0 && sparse_) {
+          for (Index r = 0; r < rows; ++r) {
+            Combine(by_input_.Of(row + r), by_example_, by_example.stride, nullptr,
+                    band_ + r * by_example.stride, by_example.stride);
+          }
+        } else {
+          Multiply({Input(i).Row(row), columns_, 1}, by_example, {band_, by_example.stride}, rows,
+                   by_example.stride, batch_);
+        }
         CloseGaps(rows, layer.outputs);
         take(i, kKernel, row * layer.outputs, band_, rows * layer.outputs);
       }
@@ -178,6 +229,23 @@ class Pass {
     float* inverse_spread;  // With LayerNorm, what each example's were multiplied by.
   };
 
+  void ClearPadding(Matrix matrix, Index rows) const {
+    if (batch_ == columns_) return;
+    for (Index row = 0; row < rows; ++row)
+      std::fill(matrix.Row(row) + batch_, matrix.Row(row) + columns_, 0.0F);
+  }
+
+  // The first layer's outputs, from sparse inputs.
+  void AddUpRows(const Layer& layer, bool relu) const {
+    const Index width = layer.outputs;
+    for (Index b = 0; b < batch_; ++b)
+      Combine(lines_[b], layer.parts[kKernel], width, layer.parts[kBias], by_example_ + b * width, width);
+    for (Index at = 0; relu && at < batch_ * width; at += kLanes)
+      Store(by_example_ + at, AtLeast(Load(by_example_ + at), Vec{}));
+    Transpose(by_example_, width, stages_[0].output, batch_, width);
+    ClearPadding(stages_[0].output, width);
+  }
+
   // Takes the padding out from between the band's rows.
   void CloseGaps(Index rows, Index width) const {
     if (width == Padded(width)) return;
@@ -187,59 +255,88 @@ class Pass {
     }
   }
 
+  // Calls `visit(width, at)` for groups of columns: several vectors where it can, so that their sums overlap.
+  template <typename Visit>
+  void EachGroup(const Visit& visit) const {
+    Index at = 0;
+    for (; at + 4 * kLanes <= columns_; at += 4 * kLanes) visit(std::integral_constant<int, 4>{}, at);
+    for (; at < columns_; at += kLanes) visit(std::integral_constant<int, 1>{}, at);
+  }
+
   void Normalise(const Layer& layer, const Stage& stage) const {
-    const auto count = static_cast<float>(layer.outputs);
-    for (Index at = 0; at < columns_; at += kLanes) {
-      Vec mean{};
-      Vec variance{};
-      for (Index i = 0; i < layer.outputs; ++i) mean += Load(stage.output.Row(i) + at);
-      mean /= count;
-      for (Index i = 0; i < layer.outputs; ++i) {
-        const Vec deviation = Load(stage.output.Row(i) + at) - mean;
-        variance += deviation * deviation;
+    const Index units = layer.outputs;
+    const auto count = static_cast<float>(units);
+    EachGroup([&](auto width, Index at) {
+      const Matrix output{stage.output.data + at, stage.output.stride};
+      const Matrix standard{stage.standard.data + at, stage.standard.stride};
+      Vec mean[width] = {};
+      Vec spread[width] = {};
+      for (Index i = 0; i < units; ++i) Each<width>([&](int c) { mean[c] += output.At(i, c); });
+      Each<width>([&](int c) { mean[c] /= count; });
+      for (Index i = 0; i < units; ++i) {
+        Each<width>([&](int c) { spread[c] += (output.At(i, c) - mean[c]) * (output.At(i, c) - mean[c]); });
       }
-      for (Index lane = 0; lane < kLanes; ++lane) {
-        stage.inverse_spread[at + lane] = 1 / std::sqrt(variance[lane] / count + kNormEpsilon);
+      float* const inverse = stage.inverse_spread + at;
+      Each<width>([&](int c) { Store(inverse + c * kLanes, spread[c] / count + kNormEpsilon); });
+      for (Index b = 0; b < width * kLanes; ++b) inverse[b] = 1 / std::sqrt(inverse[b]);
+      Each<width>([&](int c) { spread[c] = Load(inverse + c * kLanes); });
+      for (Index i = 0; i < units; ++i) {
+        const float scale = layer.parts[kScale][i];
+        const float shift = layer.parts[kShift][i];
+        Each<width>([&](int c) {
+          const Vec value = (output.At(i, c) - mean[c]) * spread[c];
+          standard.At(i, c) = value;
+          output.At(i, c) = AtLeast(value * scale + shift, Vec{});
+        });
       }
-      for (Index i = 0; i < layer.outputs; ++i) {
-        const Vec standard = (Load(stage.output.Row(i) + at) - mean) * Load(stage.inverse_spread + at);
-        Store(stage.standard.Row(i) + at, standard);
-        Store(stage.output.Row(i) + at,
-              AtLeast(standard * layer.parts[kScale][i] + layer.parts[kShift][i], Vec{}));
-      }
-    }
+    });
   }
 
   // Takes a stage's gradient back through LayerNorm, and gives those of its scale and shift.
   void Denormalise(const Layer& layer, const Stage& stage, float* by_scale, float* by_shift) const {
-    for (Index i = 0; i < layer.outputs; ++i) {
-      float scale = 0;
-      float shift = 0;
-      for (Index b = 0; b < batch_; ++b) {
-        scale += stage.gradient.Row(i)[b] * stage.standard.Row(i)[b];
-        shift += stage.gradient.Row(i)[b];
-      }
-      by_scale[i] = scale;
-      by_shift[i] = shift;
+    const Index units = layer.outputs;
+    const auto count = static_cast<float>(units);
+    for (Index i = 0; i < units; ++i) {
+      by_scale[i] = Dot(stage.gradient.Row(i), stage.standard.Row(i), batch_);
+      by_shift[i] = Dot(stage.gradient.Row(i), ones_, batch_);
     }
-    const auto count = static_cast<float>(layer.outputs);
-    for (Index at = 0; at < columns_; at += kLanes) {
-      const auto scaled = [&](Index i) { return Load(stage.gradient.Row(i) + at) * layer.parts[kScale][i]; };
-      Vec mean{};
-      Vec slope{};
-      for (Index i = 0; i < layer.outputs; ++i) {
-        mean += scaled(i);
-        slope += scaled(i) * Load(stage.standard.Row(i) + at);
+    EachGroup([&](auto width, Index at) {
+      const Matrix gradient{stage.gradient.data + at, stage.gradient.stride};
+      const Matrix standard{stage.standard.data + at, stage.standard.stride};
+      Vec mean[width] = {};
+      Vec slope[width] = {};
+      Vec inverse[width];
+      for (Index i = 0; i < units; ++i) {
+        Each<width>([&](int c) {
+          const Vec scaled = gradient.At(i, c) * layer.parts[kScale][i];
+          mean[c] += scaled;
+          slope[c] += scaled * standard.At(i, c);
+        });
       }
-      for (Index i = 0; i < layer.outputs; ++i) {
-        const Vec centred = scaled(i) - (mean + slope * Load(stage.standard.Row(i) + at)) / count;
-        Store(stage.gradient.Row(i) + at, centred * Load(stage.inverse_spread + at));
+      Each<width>([&](int c) {
+        mean[c] /= count;
+        slope[c] /= count;
+        inverse[c] = Load(stage.inverse_spread + at + c * kLanes);
+      });
+      for (Index i = 0; i < units; ++i) {
+        const float scale = layer.parts[kScale][i];
+        Each<width>([&](int c) {
+          gradient.At(i, c) =
+              (gradient.At(i, c) * scale - mean[c] - slope[c] * standard.At(i, c)) * inverse[c];
+        });
       }
-    }
+    });
   }
 
   Index batch_;
   Index columns_;
+  Index inputs_;
+  mutable Examples own_;
+  mutable bool sparse_ = false;  // Whether the batch that was fed is in `lines_`, rather than in `input_`.
+  Columns by_input_;
+  Line* lines_;
+  float* gathered_;
+  float* ones_;
   Matrix input_;
   std::vector<Stage> stages_;
   float* by_example_;

@@ -27,7 +27,7 @@ class Dqn {
       : settings_(settings),
         network_(network),
         top_(network.target.size() - 1),
-        wide_(network.target.back().outputs >= kWide),
+        wide_(top_ > 0 && network.target.back().outputs >= kWide),
         batch_(batch),
         pass_(network.target, batch, scratch),
         actions_(scratch.Floats(batch)),
@@ -39,7 +39,7 @@ class Dqn {
   void Update(const Batch& batch, const Adam& adam) {
     LookAhead(batch);
     for (Index b = 0; b < batch_; ++b) actions_[b] = static_cast<float>(batch.action[b]);
-    pass_.Feed(batch.obs, batch.inputs);
+    pass_.Feed(batch.obs);
     Evaluate(network_.weights, values_);
     const float scale = settings_.value_scale;
     for (Index b = 0; b < batch_; ++b) {
@@ -95,7 +95,7 @@ class Dqn {
 
   // The target network's values of the next states' best allowed actions.
   void LookAhead(const Batch& batch) const {
-    pass_.Feed(batch.next_obs, batch.inputs);
+    pass_.Feed(batch.next_obs);
     pass_.Forward(settings_.doubled ? network_.weights : network_.target, top_ + 1);
     ChooseAllowed(batch, settings_.next_allowed, top_gradient_.outputs, pass_.Output(), actions_);
     if (settings_.doubled) {
@@ -117,7 +117,6 @@ class Dqn {
       for (Index i = 0; i < top.inputs; ++i) column[i * top.outputs] += slope * input.Row(i)[b];
       top.parts[kBias][Action(b)] += slope;
     }
-    if (top_ == 0) return;
     for (Index i = 0; i < top.inputs; ++i) {
       for (Index at = 0; at < batch_; at += kLanes) {
         const Vec gradient = Load(columns_.Row(i) + at) * Load(slopes + at);

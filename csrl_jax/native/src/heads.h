@@ -14,21 +14,6 @@
 
 namespace csrl {
 
-inline float Dot(const float* a, const float* b, Index size) {
-  Vec sums{};
-  Index at = 0;
-  for (; at + kLanes <= size; at += kLanes) sums += Load(a + at) * Load(b + at);
-  using Four = float __attribute__((vector_size(16)));
-  Four four{};
-#pragma GCC unroll 4
-  for (Index lane = 0; lane < kLanes; lane += 4) {
-    four += Four{sums[lane], sums[lane + 1], sums[lane + 2], sums[lane + 3]};
-  }
-  float sum = (four[0] + four[2]) + (four[1] + four[3]);
-  for (; at < size; ++at) sum += a[at] * b[at];
-  return sum;
-}
-
 inline void AddScaled(float* __restrict to, const float* __restrict from, float scale, Index size) {
   for (Index i = 0; i < size; ++i) to[i] += scale * from[i];
 }
@@ -83,10 +68,10 @@ class HeadTrainer {
 
   void Update(const Batch& batch, const Adam& adam) const {
     const Network& torso = torso_.weights;
-    pass_.Feed(batch.next_obs, batch.inputs);
+    pass_.Feed(batch.next_obs);
     Features(torso, next_);
     Features(torso_.target, lagging_);
-    pass_.Feed(batch.obs, batch.inputs);
+    pass_.Feed(batch.obs);
     Features(torso, features_);
 
     Clear(gradient_.layer);

@@ -4,17 +4,20 @@
 #include "call.h"
 #include "dqn.h"
 #include "heads.h"
+#include "pqn.h"
 #include "rainbow.h"
 
 namespace csrl {
 namespace {
 
-enum Head : std::uint8_t { kPlain, kAtoms, kShared };
+enum Head : std::uint8_t { kPlain, kAtoms, kShared, kLambda };
 
-// `option` is whether DQN is double, or the number of Rainbow's atoms.
+// The first `normalised` layers have LayerNorm. `option` is whether DQN is double, or the number of Rainbow's
+// atoms or of PQN's heads.
 struct Attributes {
   Index head;
   Index layers;
+  Index normalised;
   Index option;
 };
 
@@ -25,10 +28,39 @@ Index ActionsOf(const Network& means, Index atoms) {
   return outputs / atoms - 1;
 }
 
-// Each action's value at one input.
+// The last layer's outputs at some rows of a table of inputs.
+void ForwardRows(Call& call, const Network& network, Scratch& scratch) {
+  constexpr Index kBatch = 64;
+  const Index inputs = network.front().inputs;
+  const Index width = network.back().outputs;
+  const Index held = call.Axis(1);
+  const float* const x = call.In({held, inputs});
+  const Index count = call.Axis(0);
+  const std::int32_t* const rows = call.Indices({count}, held, "each row to lie within the table");
+  float* const y = call.Out({count, width});
+  call.End();
+  if (count == 1) {
+    std::copy_n(ForwardRow(network, {}, nullptr, x + rows[0] * inputs, scratch), width, y);
+    return;
+  }
+  const Index size = std::min(count, kBatch);
+  const Pass pass(network, size, scratch);
+  for (Index next = 0; next < count; next += size) {
+    const Index at = std::min(next, count - size);  // The last batch may overlap the one before.
+    pass.Feed(x, rows + at);
+    pass.Forward(network, network.size());
+    Transpose(pass.Output().data, pass.Output().stride, {y + at * width, width}, width, size);
+  }
+}
+
+// Each action's value at one input, or with no head the outputs at many.
 void Forward(Call& call, const Attributes& attributes, Scratch& scratch) {
   const bool noisy = attributes.head == kAtoms;
-  const Network network = call.Layers(attributes.layers, attributes.head == kShared);
+  const Network network = call.Layers(attributes.layers, attributes.normalised);
+  if (attributes.head == kPlain) {
+    ForwardRows(call, network, scratch);
+    return;
+  }
   const float* const x = call.In({1, network.front().inputs});
   const Network spreads = noisy ? call.LayersLike(network, 1) : Network{};
   const float* const noise = noisy ? call.In({NoiseSize(spreads)}) : nullptr;
@@ -38,14 +70,12 @@ void Forward(Call& call, const Attributes& attributes, Scratch& scratch) {
     const Atoms atoms{attributes.option, call.Number(), call.Number()};
     const Index actions = ActionsOf(network, atoms.count);
     ExpectedValues(y, actions, atoms, call.Out({1, actions}), scratch);
-  } else if (attributes.head == kShared) {
+  } else {
     const Index actions = call.Axis(1) - 1;
     const float* const rows = call.In({actions + 1, width});
     const float state = Dot(rows + actions * width, y, width) + call.Number();
     float* const values = call.Out({1, actions});
     for (Index a = 0; a < actions; ++a) values[a] = Dot(rows + a * width, y, width) + state;
-  } else {
-    std::copy_n(y, width, call.Out({1, width}));
   }
   call.End();
 }
@@ -115,8 +145,44 @@ void TrainHeads(Call& call, const Burst& burst, Scratch& scratch) {
   burst.Train(trainer, heads);
 }
 
+// Gives the sum of each head's losses. It changes nothing unless it is due.
+void TrainPqn(Call& call, const Attributes& attributes, Scratch& scratch) {
+  const bool due = *call.In<std::uint8_t>({}) != 0;
+  std::int32_t& count = call.Member();
+  const Network weights = call.Layers(attributes.layers, attributes.normalised);
+  const Trained network{weights, call.LayersLike(weights), call.LayersLike(weights), {}};
+  const Index held = call.Axis(1);
+  const float* const x = call.In({held, weights.front().inputs});
+  const Index steps = call.Axis(0);
+  const std::int32_t* const rows = call.Indices({steps}, held, "each row to lie within the table");
+  const Index updates = call.Axis(1);
+  const Index size = call.Axis(0);
+  const Index heads = attributes.option;
+  Require(heads > 0 && weights.back().outputs % heads == 0, "as many outputs for each head");
+  const Lesson lesson{updates,
+                      size,
+                      heads,
+                      call.Indices({updates, size}, steps, "each batch to lie within the rollout"),
+                      call.Indices({steps}, weights.back().outputs / heads, "each action to have an output"),
+                      call.In({steps, heads}),
+                      call.In<std::uint8_t>({steps, heads}),
+                      call.Number(),
+                      call.Number(),
+                      call.Out({heads})};
+  call.End();
+  std::fill_n(lesson.losses, heads, 0.0F);
+  if (!due) return;
+  Examples obs(steps, weights.front().inputs, scratch);
+  obs.Set(x, rows);
+  lesson.Teach(network, count, obs, scratch);
+}
+
 void Train(Call& call, const Attributes& attributes, Scratch& scratch) {
-  const Burst burst = call.Training(attributes.layers, attributes.head == kShared);
+  if (attributes.head == kLambda) {
+    TrainPqn(call, attributes, scratch);
+    return;
+  }
+  const Burst burst = call.Training(attributes.layers, attributes.normalised);
   if (attributes.head == kAtoms) {
     TrainRainbow(call, burst, attributes.option, scratch);
   } else if (attributes.head == kShared) {
@@ -127,11 +193,11 @@ void Train(Call& call, const Attributes& attributes, Scratch& scratch) {
 }
 
 ffi::Error Dispatch(ffi::RemainingArgs arguments, ffi::RemainingRets results, bool trains, Index head,
-                    Index layers, Index option) {
+                    Index layers, Index normalised, Index option) {
   try {
     Call call(arguments, results);
     Scratch scratch;
-    (trains ? Train : Forward)(call, {head, layers, option}, scratch);
+    (trains ? Train : Forward)(call, {head, layers, normalised, option}, scratch);
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     return ffi::Error::InvalidArgument(error.what());
@@ -148,4 +214,5 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(CsrlKernel, csrl::Dispatch,
                                   .Attr<bool>("trains")
                                   .Attr<std::int64_t>("head")
                                   .Attr<std::int64_t>("layers")
+                                  .Attr<std::int64_t>("normalised")
                                   .Attr<std::int64_t>("option"));

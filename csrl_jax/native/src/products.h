@@ -51,7 +51,32 @@ struct Matrix {
   Index stride = 0;
 
   [[nodiscard]] float* Row(Index row) const { return data + row * stride; }
+  [[nodiscard]] LooseVec& At(Index row, Index vector) const {
+    return *reinterpret_cast<LooseVec*>(Row(row) + vector * kLanes);
+  }
 };
+
+// A loop that is always unrolled, so that arrays which it indexes stay in registers.
+template <int Count, typename Visit>
+__attribute__((always_inline)) inline void Each(const Visit& visit) {
+#pragma GCC unroll 8
+  for (int i = 0; i < Count; ++i) visit(i);
+}
+
+inline float Dot(const float* a, const float* b, Index size) {
+  Vec sums{};
+  Index at = 0;
+  for (; at + kLanes <= size; at += kLanes) sums += Load(a + at) * Load(b + at);
+  using Four = float __attribute__((vector_size(16)));
+  Four four{};
+#pragma GCC unroll 4
+  for (Index lane = 0; lane < kLanes; lane += 4) {
+    four += Four{sums[lane], sums[lane + 1], sums[lane + 2], sums[lane + 3]};
+  }
+  float sum = (four[0] + four[2]) + (four[1] + four[3]);
+  for (; at < size; ++at) sum += a[at] * b[at];
+  return sum;
+}
 
 // The left operand of a product. Its entries are read one at a time, so it may have any shape or order.
 struct Scalars {

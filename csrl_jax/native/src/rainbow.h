@@ -217,7 +217,7 @@ class Rainbow {
 
   // Sets `goal_` to the target's distribution, projected on the atoms, and gives its mean.
   void LookAhead(const Batch& batch, float* means) const {
-    pass_.Feed(batch.next_obs, batch.inputs);
+    pass_.Feed(batch.next_obs);
     Forward(means_.weights);
     for (Index a = 0; a < actions_; ++a) {
       for (Index at = 0; at < batch_; at += kLanes) {
@@ -250,7 +250,7 @@ class Rainbow {
 
   // The cross-entropy from `goal_` to the taken actions' distributions, and its gradient by the heads.
   void Compare(const Batch& batch, const float* weights, float* losses) const {
-    pass_.Feed(batch.obs, batch.inputs);
+    pass_.Feed(batch.obs);
     Forward(online_);
     for (Index b = 0; b < batch_; ++b) chosen_[b] = static_cast<float>(batch.action[b]);
     const Matrix gradient = pass_.Gradient(layers_ - 1);

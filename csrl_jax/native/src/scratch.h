@@ -11,19 +11,22 @@ namespace csrl {
 // Hands out arrays that last until the thread makes its next `Scratch`. Their contents are arbitrary.
 class Scratch {
  public:
-  float* Floats(Index count) {
+  template <typename T>
+  T* Array(Index count) {
     if (used_ == blocks_.size()) blocks_.emplace_back();
     std::vector<Aligned>& block = blocks_[used_++];
-    const auto vectors = static_cast<std::size_t>(Padded(count) / kLanes);
+    const auto vectors = (static_cast<std::size_t>(count) * sizeof(T) + sizeof(Vec) - 1) / sizeof(Vec);
     if (block.size() < vectors) block.resize(vectors);
-    return reinterpret_cast<float*>(block.data());
+    return reinterpret_cast<T*>(block.data());
   }
+
+  float* Floats(Index count) { return Array<float>(count); }
 
   Matrix Rows(Index rows, Index columns) { return {Floats(rows * Padded(columns)), Padded(columns)}; }
 
  private:
   struct alignas(Vec) Aligned {
-    float lanes[kLanes];
+    std::byte bytes[sizeof(Vec)];
   };
 
   static std::vector<std::vector<Aligned>>& OfThread() {

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import csrl_jax as csrl
-from csrl_jax.learners import native
+from csrl_jax.learners import native, network
 from csrl_jax.learners.deep.prioritized import WeightedBatch
 from csrl_jax.learners.memory import Shapes
+from csrl_jax.learners.pqn.learner import Lesson
 from csrl_jax.learners.protocol import update_in_stack
 from csrl_jax.learners.replay import Batch
 from csrl_jax.native import build, calls
@@ -27,6 +28,12 @@ def quickly(function):
     return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
 
 
+def observations(rng, *shape):
+    """From 64 inputs on, they are sparse, and some are all zero."""
+    shown = rng.random(shape) < (1 if shape[-1] < 64 else rng.choice([0, 0.05, 0.2], (*shape[:-1], 1)))
+    return rng.normal(size=shape).astype(np.float32) * shown
+
+
 def example(learner, inputs, actions, seed=0):
     """A stack in mid-training, and a burst."""
     rng, shape = np.random.default_rng(seed), (learner.updates, learner.batch_size)
@@ -36,16 +43,16 @@ def example(learner, inputs, actions, seed=0):
     def normal(*shape):
         return rng.normal(size=shape).astype(np.float32)
 
-    def network(scale, transform=lambda x: x):
+    def weights(scale, transform=lambda x: x):
         return jax.tree.map(
             lambda x: transform(scale * normal(MEMBERS, *x.shape) / x.shape[0] ** 0.5), spec.params
         )
 
     states = spec._replace(
-        params=network(1),
-        target=network(1),
-        mean=network(0.01),
-        square=network(0.1, lambda x: x**2 + 1e-4),
+        params=weights(1),
+        target=weights(1),
+        mean=weights(0.01),
+        square=weights(0.1, lambda x: x**2 + 1e-4),
         updates=np.array([0, 9, 5], np.int32),
         unrestricted=np.zeros(MEMBERS, bool),
     )
@@ -54,9 +61,8 @@ def example(learner, inputs, actions, seed=0):
         np.float32(0.9) * (normal(*shape) < 1),
     )
     allowed = normal(*shape, actions) > 0  # some rows allow nothing
-    burst = Batch(
-        normal(*shape, inputs), action, 2 * normal(*shape), discount, normal(*shape, inputs), allowed
-    )
+    obs, next_obs = (observations(rng, *shape, inputs) for _ in range(2))
+    burst = Batch(obs, action, 2 * normal(*shape), discount, next_obs, allowed)
     if isinstance(learner, csrl.Rainbow):
         burst = WeightedBatch(burst, rng.random(shape, np.float32), action)
     return states, burst
@@ -100,6 +106,8 @@ CASES = {
         4,
         30,
     ),
+    "sparse": (DQN.replace(hidden=(77, 3), batch_size=33), 107, 3),
+    "sparse, no hidden layer": (DQN.replace(hidden=(), batch_size=5), 64, 30),
     "Rainbow, width 1": (RAINBOW.replace(hidden=(1,), atoms=2, batch_size=1, target_period=100), 3, 1),
     "Rainbow, width 400": (RAINBOW.replace(hidden=(400, 51), batch_size=33, gradient_clip=0.1), 8, 5),
 }
@@ -116,7 +124,7 @@ def test_both_paths_agree_to_rounding_and_other_members_are_untouched(learner, i
         jax.tree.map(np.testing.assert_array_equal, member(after, slice(K)), member(states, slice(K)))
 
     batch = getattr(burst, "batch", burst)
-    batch.action[0, 0] = 0  # so that the first entry of every array is used
+    batch.action[0, 0], batch.obs[0, 0, 0] = 0, 1  # so that the first entry of every array is used
     for leaf in [*(x[K] for x in jax.tree.leaves(states.params)), batch.obs, batch.reward, batch.discount]:
         kept, leaf.flat[0] = leaf.flat[0], np.nan
         assert np.isnan(ours(states, burst)[1].loss)
@@ -147,11 +155,9 @@ def test_wrong_shapes_and_indices_are_refused(k, change, message):
 
 
 def test_layers_that_do_not_fit_together_are_refused():
-    network = [[np.ones(shape, np.float32), np.ones(shape[1], np.float32)] for shape in ((2, 3), (4, 1))]
+    layers = [[np.ones(shape, np.float32), np.ones(shape[1], np.float32)] for shape in ((2, 3), (4, 1))]
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"shape other than \[3, 1\]"):
-        jax.block_until_ready(
-            calls.forward(calls.Head.PLAIN, network, np.ones((1, 2), np.float32), actions=1)
-        )
+        jax.block_until_ready(calls.outputs(layers, np.ones((1, 2), np.float32)))
 
 
 @pytest.mark.slow
@@ -179,3 +185,74 @@ def test_both_paths_agree_on_a_network_with_heads(hidden, batch, inputs, actions
     assert np.isnan(ours(state, spoilt)[0][1].loss).all()
     with pytest.raises(Exception, match="each action to have an output"):
         jax.block_until_ready(ours(state, burst._replace(action=burst.action + actions)))
+
+
+def pqn_example(learner, inputs, actions, heads):
+    """A network in mid-training, and a lesson from a larger table of observations."""
+    rng, size = np.random.default_rng(0), learner.rollout
+    shapes = Shapes(jax.ShapeDtypeStruct((inputs,), jnp.float32), actions, heads, None)
+    spec = jax.eval_shape(lambda: learner.init(KEY, shapes, jnp.bool(True))).network
+    params, mean, square = (
+        jax.tree.map(lambda x: np.float32(rng.normal(size=x.shape) / x.shape[0] ** 0.5), spec.params)
+        for _ in range(3)
+    )
+    mean, square = jax.tree.map(lambda x: x / 100, mean), jax.tree.map(lambda x: x**2 / 100 + 1e-4, square)
+    state = spec._replace(params=params, mean=mean, square=square, updates=np.int32(3), unrestricted=True)
+    rows, batches, action = (
+        rng.integers(limit, size=shape, dtype=np.int32)
+        for limit, shape in [(size + 9, size), (size, (3, learner.batch_size)), (actions, size)]
+    )
+    targets = rng.normal(size=(size, heads)).astype(np.float32)
+    obs = observations(rng, size + 9, inputs)
+    return state, Lesson(obs, rows, batches, action, targets, rng.random((size, heads)) < 0.7)
+
+
+@pytest.mark.parametrize(
+    ("learner", "inputs", "actions", "heads"),
+    [
+        (csrl.PQN(learning_rate=0.01, hidden=(64, 9), rollout=70, batch_size=70), 400, 3, 2),
+        (csrl.PQN(learning_rate=0.01, hidden=(5,), rollout=6, batch_size=3, gradient_bound=0.01), 40, 7, 1),
+    ],
+    ids=["sparse", "dense"],
+)
+def test_both_paths_agree_on_pqn(learner, inputs, actions, heads):
+    def on(either):
+        def both(due, state, lesson):
+            return *either._fit(due, state, lesson), either._outputs(state.params, lesson.obs, lesson.rows)
+
+        return quickly(both)
+
+    state, lesson = pqn_example(learner, inputs, actions, heads)
+    ours = on(native.on_kernel(learner))
+    assert_close(ours(True, state, lesson), on(learner)(True, state, lesson))
+    jax.tree.map(np.testing.assert_array_equal, ours(False, state, lesson)[0], state)
+    for name, limit in {"rows": len(lesson.obs), "batches": learner.rollout, "action": actions}.items():
+        for wrong in (-1, limit):
+            spoilt = lesson._replace(**{name: np.full_like(getattr(lesson, name), wrong)})
+            with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="needs each"):
+                jax.block_until_ready(ours(True, state, spoilt))
+    lesson.obs[lesson.rows[lesson.batches[0, 0]], -1] = np.nan
+    assert np.isnan(ours(True, state, lesson._replace(trains=lesson.trains | True))[1]).all()
+
+
+def test_zeros_are_skipped_where_few_inputs_are_set():
+    """A dense product would multiply these zeros by the weights that are not finite."""
+    kernel, x = np.ones((100, 3), np.float32), np.zeros((70, 100), np.float32)
+    kernel[50], x[:, 99] = np.inf, np.arange(70)
+    outputs = quickly(lambda x: calls.outputs([[kernel, np.ones(3, np.float32)]], x))
+    for rows in (x, x[5:6]):
+        np.testing.assert_array_equal(outputs(rows), np.tile(rows[:, 99:] + 1, 3))
+    x[:, :40] = 1
+    assert np.isnan(outputs(x)).all()
+
+
+def test_many_episodes_decide_in_one_call_for_each_network():
+    state, lesson = pqn_example(csrl.PQN(hidden=(5,), rollout=6, batch_size=3), 64, 3, 2)
+    stack = jax.tree.map(lambda *x: np.stack(x), state.params, state.mean)
+
+    def everyone(forward):
+        return jax.vmap(lambda layers: jax.vmap(lambda x: forward(layers, x[None])[0])(lesson.obs))
+
+    assert_close(*(quickly(everyone(forward))(stack) for forward in (calls.outputs, network.forward)))
+    program = str(jax.make_jaxpr(everyone(calls.outputs))(stack))
+    assert "length=2" in program and "length=15" not in program
