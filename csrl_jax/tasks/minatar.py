@@ -86,6 +86,8 @@ GAMES: dict[str, tuple[str, Mask]] = {
     "space-invaders": ("SpaceInvaders-MinAtar", space_invaders),
 }
 """Each game's name in gymnax, and its rule of thumb."""
+EVALUATION_EPISODES = {"asterix": 32, "breakout": 20, "freeway": 8, "space-invaders": 1}
+"""Greedy episodes per score. Breakout's only chance is its start, and Space Invaders has none."""
 
 
 def rules(game: str) -> dict[str, Restrictions]:

@@ -1,4 +1,4 @@
-"""The CartPole settings that every contender shares, and the measure of what each has learned."""
+"""The settings that every contender shares: CartPole's, with its measure of learning, and MinAtar's."""
 
 import itertools
 import statistics
@@ -16,6 +16,23 @@ WARMUP = 100
 EPSILON_DECAY = 0.999
 """Per step, from the end of the warm-up."""
 EPSILON_FLOOR = 0.05
+
+
+class MinAtar:
+    """PQN's. The schedule of epsilon is rejax's default for a million steps."""
+
+    SEEDS = 10
+    STEPS = 1_000_000
+    HIDDEN = (64, 64)
+    PARALLEL = 128
+    ROLLOUT = 32 * PARALLEL
+    BATCH = 128
+    EPOCHS = 2
+    LEARNING_RATE = 5e-4
+    GAMMA = 0.99
+    LAMBDA = 0.65
+    EPSILON_STEPS = 100_000
+    EPSILON_FLOOR = 0.05
 
 
 def late_return(lengths: Iterable[float], steps: int) -> float:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from scripts.benchmarks import apart, cohort, logs, matched, sweeps, work
+from scripts.benchmarks import apart, cohort, logs, matched, minatar, sweeps, work
 from scripts.benchmarks.apart import Job
 from scripts.benchmarks.figures import Figures
 from scripts.benchmarks.h100 import workload as h100
@@ -188,6 +188,7 @@ def _on_one_core(module: str, metric: str, figures: Figures) -> None:
 WORKLOADS: dict[str, Callable[[Figures], None]] = {
     "machine": machine,
     "cartpole": cartpole,
+    "minatar": minatar.measure,
     "education": functools.partial(_quick, "education"),
     "hiv": functools.partial(_quick, "hiv"),
     "paper": paper,

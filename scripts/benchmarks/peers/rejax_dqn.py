@@ -6,6 +6,7 @@ import rejax
 
 from scripts.benchmarks import matched
 from scripts.benchmarks.peers.jax_runs import Peer, epsilon
+from scripts.benchmarks.peers.rejax_games import FiveValues
 
 
 class _WithOurEpsilon(rejax.DQN):
@@ -26,7 +27,7 @@ def _peer(algorithm: Any) -> Peer:
 def with_our_settings() -> Peer:
     """Its hidden layers are always 64 x 64."""
     algorithm = _WithOurEpsilon.create(
-        env="CartPole-v1",
+        env=FiveValues("CartPole-v1"),
         agent_kwargs={"activation": "relu"},
         buffer_size=matched.REPLAY,
         fill_buffer=matched.WARMUP - 1,
@@ -42,7 +43,7 @@ def with_our_settings() -> Peer:
 def with_its_own_settings() -> Peer:
     """Those of rejax's `configs/gymnax/cartpole.yaml`, but for a shorter wait before the first update."""
     algorithm = rejax.DQN.create(
-        env="CartPole-v1",
+        env=FiveValues("CartPole-v1"),
         agent="DuelingQNetwork",
         num_envs=10,
         num_epochs=5,
