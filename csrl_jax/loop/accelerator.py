@@ -17,7 +17,7 @@ from chex import ArrayTree
 from jax import Array, lax
 
 from csrl_jax.base import xla
-from csrl_jax.base.control import like, put, select, stack_of_one, take
+from csrl_jax.base.control import each, like, put, select, stack_of_one, take
 from csrl_jax.learners.protocol import Learner, Report, is_shared
 from csrl_jax.loop.algorithm import Batches, Policy
 from csrl_jax.loop.problem import Problem
@@ -108,10 +108,11 @@ class _Masking:
             state, report = update(k, take(learners.states, k))
             states, reports = put(learners.states, k, state), stack_of_one(report)
         else:
-            states, reports = jax.vmap(update)(self.members, learners.states)
+            states, reports = each(update, self.members, learners.states)
             slots = jnp.argmax(jnp.arange(len(due))[:, None] == self.members, axis=1)
             reports = jax.tree.map(lambda x: x[slots], reports)
-        return Learners(states, select(due, reports, learners.reports))
+        # Or XLA repeats the optimiser's step inside the kernels that act, and copies the old weights for it.
+        return Learners(xla.barrier(states), select(due, reports, learners.reports))
 
     def freeze(self, due: Array, learners: Learners, copies: T) -> T:
         def copy(_: Array, copies: T) -> T:
@@ -149,6 +150,8 @@ class _Chunk:
         moves = wanted & ~slots.worlds.last & ~(wanted & simulator.stuck(slots.worlds)).any()
         before = slots.episodes, slots.worlds
         *after, store = simulator.step(policy, *before, state.store, state.steps, moves)
+        if simulator.algorithm.plans:  # its tables are written first, or the old states would be copied
+            moves, store = xla.barrier((moves, store))
         episodes, worlds = select(moves, tuple(after), before)
         slots, steps = (
             slots._replace(episodes=episodes, worlds=worlds),

@@ -151,21 +151,21 @@ class DoubleDQN(Learner):
             )
 
         def step(state: NetworkState, inputs: tuple[Batch, Array]) -> tuple[NetworkState, Array]:
+            # Without barriers XLA merges the passes' products, and copies activations to join and part them.
             batch, lagging = inputs
+            after, lagging = xla.barrier((batch.next_obs, lagging))
+            online = self._outputs(state.params, after) if self.double else lagging
+            obs, online = xla.barrier((batch.obs, online))
             target = masked_target(
                 reward=batch.reward / self.value_scale,
                 discount=batch.discount,
-                online=self._outputs(state.params, batch.next_obs) if self.double else lagging,
+                online=online,
                 lagging=lagging,
                 allowed=batch.next_allowed,
             )
 
-            # Or XLA merges the two passes' products, and copies activations to join and part them.
-            params, target = xla.barrier((state.params, target))
-            state = state._replace(params=params)
-
             def loss(params: ArrayTree) -> tuple[Array, Array]:
-                q = pick(self._outputs(params, batch.obs), batch.action)
+                q = pick(self._outputs(params, obs), batch.action)
                 return self._loss(q, target).mean(), q
 
             grads, q = jax.grad(loss, has_aux=True)(state.params)

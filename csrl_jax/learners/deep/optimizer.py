@@ -19,6 +19,8 @@ MOMENTS = ("float32", "bfloat16")
 _B1, _B2, _EPSILON = 0.9, 0.999, 1e-8
 _GOLDEN = 40503
 """2**16 over the golden ratio. Its multiples spread evenly over 16 bits."""
+_SMALL = 2**12
+"""Writing an array of this many weights costs less than a kernel of its own that could skip the write."""
 
 
 class NetworkState(NamedTuple):
@@ -106,9 +108,11 @@ def step(
 def refresh_target(state: NetworkState, *, period: int, burst: int, due: Array | bool = True) -> NetworkState:
     """Copy the weights to the target if the last `burst` updates passed a multiple of `period`."""
     passed = state.updates % jnp.asarray(period).astype(jnp.uint32) < burst
-    # A write out of bounds is skipped, where a `where` would write the whole target in every burst.
-    place = jnp.where(due & passed, 0, 1)
-    target = jax.tree.map(
-        lambda old, new: old[None].at[place].set(new, mode="drop")[0], state.target, state.params
-    )
-    return state._replace(target=target)
+
+    def leaf(old: Array, new: Array) -> Array:
+        if old.size <= _SMALL:
+            return jnp.where(due & passed, new, old)
+        # A write out of bounds is skipped, where a `where` would write the whole target in every burst.
+        return old[None].at[jnp.where(due & passed, 0, 1)].set(new, mode="drop")[0]
+
+    return state._replace(target=jax.tree.map(leaf, state.target, state.params))

@@ -75,7 +75,7 @@ def ours(task: str, moments: str | None = None, dropped: int = 0, auto: bool = F
     lengths = _measure_environment(request.problem, len(runs)) if module.inner_sites() else {}
     if isinstance(learner, Rainbow):
         lengths = {**lengths, **_measure_sampling(program, len(runs))}
-    bursts = math.ceil(accelerator._STEPS_PER_TEST / learner.train_every)
+    bursts = accelerator.rounds_per_test(learner, 1)
     per_update = module.per_turn(lengths, without=_STEPS_LOOP).written / (bursts * learner.updates)
     weights = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(getattr(states, "network", states).params))
     return (

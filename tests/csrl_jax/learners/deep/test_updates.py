@@ -276,3 +276,13 @@ RAINBOW_UPDATE = jax.jit(csrl.Rainbow.update)
 def test_bad_settings_are_named(learner, message):
     with pytest.raises(csrl.InputError, match=message):
         learner.check()
+
+
+@pytest.mark.parametrize(
+    ("updates", "due", "copied"), [(9, True, True), (9, False, False), (10, True, False)]
+)
+def test_small_and_large_weights_reach_the_target_together(updates, due, copied):
+    params = {"small": jnp.ones(3), "large": jnp.ones((100, 100))}
+    old = optimizer.NetworkState(params, jax.tree.map(jnp.zeros_like, params), (), (), jnp.int32(updates), ())
+    target = optimizer.refresh_target(old, period=8, burst=2, due=due).target
+    assert all((x == copied).all() for x in target.values())
