@@ -13,6 +13,7 @@ from csrl_jax.base.control import first
 from csrl_jax.base.errors import SweepWarning
 from csrl_jax.learners import Learner
 from csrl_jax.learners.protocol import actor_of, blank_report, is_shared
+from csrl_jax.loop.adapters import adapted
 from csrl_jax.loop.algorithm import Algorithm
 from csrl_jax.loop.methods import Method, defaults, fill, make_settings
 from csrl_jax.loop.problem import Problem
@@ -65,7 +66,7 @@ def check_learner(learner: Learner, env: Any = None, env_params: Any = None) -> 
     """
     if env is None:
         env, env_params = _ring()
-    problem = Problem(env, env.default_params if env_params is None else env_params)
+    problem = Problem(*adapted(env, env_params))
     actions, _ = np.arange(problem.num_actions), _traced(learner)
     rules = restrictions(late=lambda _: actions > 0, first=top_actions(lambda _: -jnp.asarray(actions)))
     settings = make_settings(fill(Method(learner=learner), defaults()), 0, None)

@@ -3,19 +3,20 @@
 import io
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from csrl_jax.base.errors import InputError
-from csrl_jax.cli import catalog, document
+from csrl_jax.cli import catalog, document, suite
 from csrl_jax.cli.commands import as_command
-from csrl_jax.cli.experiment import sweep_arguments
+from csrl_jax.cli.experiment import out_of, sweep_arguments
 from csrl_jax.cli.preview import preview
 from csrl_jax.cli.screen import screen
 from csrl_jax.loop.methods import BUILT_IN
+from csrl_jax.results.across import aggregate
 from csrl_jax.results.result import FILE_NAME, Result, load
 from csrl_jax.runner.sweep import sweep
 
@@ -57,14 +58,34 @@ def run(
     ] = False,
 ) -> None:
     """Run, resume or extend an experiment, and write its report."""
-    arguments = sweep_arguments(document.read(file, overrides or ()), file)
-    arguments["out"] = out or arguments["out"]
-    if cluster is not None:
-        arguments["cluster"] = cluster
+    given = document.read(file, overrides or ())
+    out, where = out or out_of(given, file), {} if cluster is None else {"cluster": cluster}
+    if "tasks" in given:
+        return _run_tasks(suite.read(given, file, out), where, out, check)
+    arguments = sweep_arguments(given, file) | where | {"out": out}
     if check:
         print(json.dumps(preview(arguments), indent=2))
     else:
-        _present(sweep(**arguments), arguments["out"] / REPORT_NAME)
+        _present(sweep(**arguments), out / REPORT_NAME)
+
+
+def _run_tasks(given: suite.Suite, where: Mapping[str, str], out: Path, check: bool) -> None:
+    """Every task is checked before the first one trains."""
+    previews, results = {}, {}
+    for name, arguments in given.tasks.items():
+        with suite.about(name):
+            previews[name] = preview({**arguments, **where})
+    if check:
+        return print(json.dumps({"tasks": previews, "aggregate": given.options}, indent=2))
+    for name, arguments in given.tasks.items():
+        print(f"Task {name}", end="\n\n")
+        with suite.about(name):
+            _present(sweep(**{**arguments, **where}), out / name / REPORT_NAME)
+            results[name] = load(out / name)  # without the policies, which would pile up in memory
+        print()
+    print(together := aggregate(results, **given.options), end="\n\n")
+    together.save(out)
+    print(f"Aggregate: {out / 'aggregate.png'}")
 
 
 @app.command()
@@ -104,6 +125,7 @@ def list_(
     if directory is None:
         sections = {
             "Environments (only those with discrete actions can be used)": catalog.environments(),
+            "Environments of other libraries": [f"{library}/NAME" for library in catalog.LIBRARIES],
             "Tasks": list(catalog.tasks()),
             "Learners": list(catalog.parts("learner")),
             "Selectors": list(catalog.parts("selector")),

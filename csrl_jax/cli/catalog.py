@@ -15,6 +15,8 @@ from csrl_jax.selection.protocol import Selector
 from csrl_jax.selection.randomised import Randomised
 from csrl_jax.tasks.task import Preset, Task
 
+LIBRARIES = ("jumanji", "pgx")
+"""Their environments are named as `library/name`."""
 _PROTOCOLS = {"learner": Learner, "selector": Selector}
 
 

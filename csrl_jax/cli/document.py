@@ -1,7 +1,7 @@
 """An experiment's TOML file with its overrides, as plain tables."""
 
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,13 @@ def read(path: Path, overrides: Iterable[str]) -> dict[str, Any]:
         raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
+    return layered(given, *map(_parse_override, overrides))
+
+
+def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables laid over one another: those inside them are merged, and lists are replaced."""
     document: dict[str, Any] = {}
-    for layer in (given, *map(_parse_override, overrides)):
+    for layer in map(dict, layers):
         names = layer.get("methods")
         if isinstance(names, list) and all(isinstance(name, str) for name in names):
             # A list chooses among the methods, and keeps what is already said about them.
@@ -59,6 +64,10 @@ def _expand(layer: dict[str, Any]) -> dict[str, Any]:
         expanded["methods"] = {
             name: _longhand(method) if isinstance(method, dict) else method
             for name, method in layer["methods"].items()
+        }
+    if isinstance(layer.get("tasks"), dict):
+        expanded["tasks"] = {
+            name: _expand(task) if isinstance(task, dict) else task for name, task in layer["tasks"].items()
         }
     return expanded
 

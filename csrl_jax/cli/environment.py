@@ -1,24 +1,25 @@
 """An experiment's `[env]` table."""
 
 import dataclasses
-from collections.abc import Mapping
+import importlib.util
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnax
 import jax.numpy as jnp
 import numpy as np
-from gymnax.environments.environment import Environment, EnvParams
 
 import envs_jax
 from csrl_jax.base.errors import InputError, check_choice
 from csrl_jax.cli import catalog, values
 from csrl_jax.cli.references import References, is_reference
+from csrl_jax.loop.adapters import is_foreign
 
 _KEYS = {"name": str, "options": dict, "params": dict}
 
 
-def make(table: Mapping[str, Any], references: References) -> tuple[Environment, EnvParams]:
-    """`(env, params)`."""
+def make(table: Mapping[str, Any], references: References) -> tuple[object, object]:
+    """`(env, params)`. Only gymnax has `params`."""
     for key, value in table.items():
         check_choice("key in [env]", key, _KEYS)
         values.checked(f"env.{key}", value, _KEYS[key])
@@ -31,9 +32,14 @@ def make(table: Mapping[str, Any], references: References) -> tuple[Environment,
     elif options:
         raise InputError(f"{name} is already made, so it takes no [env.options].")
     env, params = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if is_foreign(env):
+        if "params" in table:
+            raise InputError(f"{name} takes no [env.params]. Settings for making it go in [env.options].")
+        return env, params
     if not hasattr(env, "default_params"):
         raise InputError(
-            f"{name} must give a gymnax environment or (env, params), not a {type(env).__name__}."
+            f"{name} must give a gymnax environment, (env, params), or an environment of Jumanji or pgx, "
+            f"not a {type(env).__name__}."
         )
     return env, _replace(
         "env.params", env.default_params if params is None else params, table.get("params", {})
@@ -44,8 +50,28 @@ def _source(name: str, references: References) -> object:
     """An environment, or a function or class that makes one."""
     if is_reference(name):
         return references.find("env.name", name)
+    library, _, own = name.partition("/")
+    if library in catalog.LIBRARIES:
+        return _from_library(library, own)
     check_choice("environment", name, catalog.environments())
     return envs_jax.factory(name) if name in envs_jax.registered_envs else type(gymnax.make(name)[0])
+
+
+def _from_library(library: str, name: str) -> Callable[..., object]:
+    if importlib.util.find_spec(library) is None:
+        raise InputError(f'{library}/{name} needs an extra: pip install "csrl-jax[{library}]".')
+    module = importlib.import_module(library)
+    if library == "pgx":
+        check_choice("environment of pgx", name, module.available_envs())
+        return lambda: module.make(name)
+    check_choice("environment of Jumanji", name, sorted(module.registered_environments()))
+
+    def make(**options: object) -> object:
+        if name.startswith("Sokoban") and not options.get("generator"):
+            raise InputError(f'{name} would download its levels. Give options.generator = "file.py:name".')
+        return module.make(name, **options)
+
+    return make
 
 
 def _replace(where: str, params: Any, table: Mapping[str, Any]) -> Any:

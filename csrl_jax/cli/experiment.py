@@ -43,7 +43,7 @@ _BOUND = float | tuple[float, ...]
 _KEYS: dict[str, object] = {
     **_PLAIN,
     **dict.fromkeys(("out", "task", "preset", "hard", "shape_reward", "policy_value"), str),
-    **dict.fromkeys(("env", "grid", *_PARTS), dict),
+    **dict.fromkeys(("env", "grid", "tasks", *_PARTS), dict),
     "rules": dict | str,
     "order": tuple[tuple[str, str], ...],
     "scale_observation": str | tuple[_BOUND, _BOUND],
@@ -59,7 +59,7 @@ _METHOD_KEYS: dict[str, object] = {
 
 def sweep_arguments(document: Mapping[str, object], path: Path) -> dict[str, Any]:
     """The arguments that the file at `path`, read as `document`, asks for."""
-    given, references = _checked("", document, _KEYS), References(path.parent)
+    given, references = values.table("", document, _KEYS), References(path.parent)
     problem = _task(given) if "task" in given else _own_problem(given, references)
     if "steps" in given:  # it takes the place of a task's length
         problem.pop("episodes", None)
@@ -73,7 +73,7 @@ def sweep_arguments(document: Mapping[str, object], path: Path) -> dict[str, Any
         raise InputError(
             "Say how long to train, such as episodes = 300 or steps = 50000, above the file's first [table]."
         )
-    arguments["out"] = path.parent / as_path(given["out"]) if "out" in given else Path("results") / path.stem
+    arguments["out"] = out_of(given, path)
     for key in ("scale_observation", "shape_reward", "policy_value"):
         if key in given:
             arguments[key] = (
@@ -94,6 +94,13 @@ def sweep_arguments(document: Mapping[str, object], path: Path) -> dict[str, Any
         **_grid(given.get("grid", {}), arguments, references, hint),
     }
     return _without_unused(given, arguments)
+
+
+def out_of(document: Mapping[str, object], path: Path) -> Path:
+    """Where the experiment in the file at `path` keeps its results."""
+    if "out" not in document:
+        return Path("results") / path.stem
+    return path.parent / as_path(values.checked("out", document["out"], str))
 
 
 def _without_unused(given: Mapping[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
@@ -120,14 +127,6 @@ def _without_unused(given: Mapping[str, Any], arguments: dict[str, Any]) -> dict
         spare.add("return_range")
     kept = {key: value for key, value in arguments.items() if key not in spare}
     return kept | {"methods": {name: pruned(name) for name in methods}}
-
-
-def _checked(where: str, table: Mapping[str, object], hints: Mapping[str, object]) -> dict[str, Any]:
-    for key in table:
-        check_choice(f"key in [{where}]" if where else "key", key, hints)
-    return {
-        key: values.checked(f"{where}.{key}".lstrip("."), value, hints[key]) for key, value in table.items()
-    }
 
 
 def _task(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -215,7 +214,7 @@ def _methods(
     methods, reached = {}, set()
     for name, table in given.get("methods", {name: {} for name in usual}).items():
         where = f"methods.{name}"
-        changes = _checked(where, values.checked(where, table, dict), _METHOD_KEYS)
+        changes = values.table(where, table, _METHOD_KEYS)
         if not changes:
             check_choice("method", name, known)
         method = known.get(name, Method())

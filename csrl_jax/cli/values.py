@@ -62,6 +62,14 @@ def checked(where: str, value: object, hint: object) -> Any:
     raise InputError(f"{where} must be {' or '.join(dict.fromkeys(wanted))}, not {shown}.")
 
 
+def table(where: str, value: object, hints: Mapping[str, object]) -> dict[str, Any]:
+    """A table with no other keys than those of `hints`, and each value checked against its own."""
+    given = checked(where, value, dict)
+    for key in given:
+        check_choice(f"key in [{where}]" if where else "key", key, hints)
+    return {key: checked(f"{where}.{key}".lstrip("."), item, hints[key]) for key, item in given.items()}
+
+
 def argument(where: str, value: object, hint: object, references: References) -> Any:
     """As `checked`, but a parameter that is not plain data may be given as `file.py:name`."""
     if is_reference(value) and not all(map(_is_plain, _options(hint))):

@@ -1,4 +1,4 @@
-"""A gymnax environment as the loop sees it."""
+"""An environment as the loop sees it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass, replace
@@ -17,6 +17,7 @@ from csrl_jax.base.spaces import fitting_encoder
 from csrl_jax.base.user_code import as_returned_arrays, as_returned_number, definition, explained, guarded
 from csrl_jax.learners.memory import Shapes
 from csrl_jax.learners.protocol import Learner, is_shared
+from csrl_jax.loop.adapters import Adapter
 from csrl_jax.rules.rule import View
 from csrl_jax.rules.sets import Restrictions
 
@@ -90,6 +91,8 @@ class Problem:
     policy_value: Callable[[Callable[..., Array]], Array] | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.env, Adapter) and self.scale_observation is None:
+            object.__setattr__(self, "scale_observation", self.env.scale)
         for name, read in _READERS.items():
             if (function := getattr(self, name)) is not None:
                 object.__setattr__(self, name, guarded(name, function, read))
@@ -115,6 +118,8 @@ class Problem:
     @cached_property
     def wrapped(self) -> bool:
         """Whether `step` or `reset` does more than gymnax's own, so that it must be called."""
+        if isinstance(self.env, Adapter):
+            return False
         methods = (
             (getattr(type(self.env), name, None), getattr(Environment, name)) for name in ("step", "reset")
         )
@@ -168,10 +173,11 @@ class Problem:
             return _call(self.env, "reset", key, self.params)
 
     def _step(self, key: Array, state: ArrayTree, action: Array) -> Outcome:
-        env, method = self.env, "step" if self.wrapped else "step_env"  # `step` also computes a reset
+        env = self.env  # gymnax's `step` also computes a reset
+        method = "step" if self.wrapped or isinstance(env, Adapter) else "step_env"
         with explained(_LABEL):
             obs, state, reward, terminated, *rest, info = _call(env, method, key, state, action, self.params)
-            truncated = rest[0] if self.wrapped else env.is_truncated(state, self.params)
+            truncated = rest[0] if rest else env.is_truncated(state, self.params)
         read = partial(as_returned_number, getattr(env, method))
         reward, terminated = read(reward), read(terminated, bool)
         last = terminated | read(truncated, bool)

@@ -15,6 +15,7 @@ from csrl_jax.base.errors import InputError
 from csrl_jax.base.keys import Stream, stream_key
 from csrl_jax.base.masks import with_fallback
 from csrl_jax.base.user_code import explained
+from csrl_jax.loop.adapters import adapted, with_legal
 from csrl_jax.loop.problem import WRAPPER_ADVICE, Problem
 from csrl_jax.rules.check import Finding, Samples, examine, show
 from csrl_jax.rules.rule import View
@@ -115,5 +116,6 @@ def check_rules(env: Any, rules: Restrictions, env_params: Any = None) -> list[F
 
     States come from a random policy inside each rule. `sweep` runs this check, and warns.
     """
-    problem = Problem(env, env.default_params if env_params is None else env_params)
+    problem = Problem(*adapted(env, env_params))
+    rules = with_legal(rules, problem.env)
     return examine(rules, sample(problem, rules))[1]

@@ -156,7 +156,7 @@ def across_tasks(title: str, summary: pd.DataFrame, chances: pd.DataFrame, profi
         for method, runs, failed in summary[["runs", "failed"]].itertuples()
     ]
     panels[0].set_yticks(range(len(methods)), labels)
-    panels[0].set_xlabel("Interquartile mean of normalised scores")
+    panels[0].set_xlabel("IQM of normalised scores")
     if several:
         panels[1].axvline(0.5, color="grey", linewidth=0.8, linestyle=":")
         panels[1].set(xlim=(0, 1), xlabel=textwrap.fill(f"Chance that {literal(methods[0])} beats it", 40))

@@ -11,6 +11,7 @@ from typing import Any
 from csrl_jax.base import scaling, trees
 from csrl_jax.base.errors import InputError, check_count, check_range
 from csrl_jax.base.inputs import as_path
+from csrl_jax.loop.adapters import Adapter, adapted, with_legal
 from csrl_jax.loop.effects import PARTS, Effects
 from csrl_jax.loop.methods import Method, Run, grid_axes, make_runs, resolve, seed_numbers
 from csrl_jax.loop.problem import Problem
@@ -35,18 +36,14 @@ class Request:
     def of(cls, arguments: Mapping[str, Any]) -> "Request":
         """From all of `sweep`'s arguments by name. Raises `InputError` for a bad one."""
         given = SimpleNamespace(**arguments)
-        env, rules = given.env, as_restrictions(given.rules)
-        if not hasattr(env, "default_params"):
-            raise InputError(
-                f"`env` must be a gymnax environment, not {type(env).__name__}. For others, use Agent."
-            )
+        env, params = adapted(given.env, given.env_params)
+        rules = with_legal(as_restrictions(given.rules), env)
         check_count("evaluate", given.evaluate, 0)
         _check_address(given.cluster)
         if given.batch is not None:
             check_count("batch", given.batch)
         if given.return_range is not None:
             check_range("return_range", given.return_range)
-        params = env.default_params if given.env_params is None else given.env_params
         scale = scaling.as_function(given.scale_observation)
         shared = Method(**{key: arguments[key] for key in (*PARTS, "episodes", "steps", "parallel")})
         grid = grid_axes(given.grid)
@@ -100,7 +97,7 @@ class Request:
                     "name": getattr(env, "name", env),
                     "version": getattr(env, "version", 0),
                     "params": params,
-                    "layers": _layers(env),
+                    "layers": _layers(env.source if isinstance(env, Adapter) else env),
                 },
                 "restrictions": self.rules.names,
                 "declared_order": self.rules.order and sorted(self.rules.order),

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from gymnax.environments.environment import Environment
 
 from csrl_jax.base import caches, scaling
 from csrl_jax.base.errors import InputError, SweepWarning
@@ -40,7 +39,7 @@ from csrl_jax.selection.randomised import Randomised
 
 
 def sweep(
-    env: Environment,
+    env: object,
     rules: Restrictions | None = None,
     *,
     episodes: int | None = None,
@@ -73,14 +72,14 @@ def sweep(
     An argument that none of the methods would use is refused.
 
     Args:
-        env: a gymnax environment with discrete actions.
+        env: an environment of gymnax, Jumanji or pgx, for one player and with discrete actions.
         rules: from `restrictions`; by default only `U`.
         episodes: per run. Give this, `steps` or both: a run ends at whichever it reaches first.
         steps: environment steps per run. Results are then summarised and plotted over steps.
         parallel: the episodes that each run plays side by side. They share its learners. By default 1,
             or 128 with `PQN()`.
         seeds: a count, or the seeds' numbers. A seed's randomness depends on its number alone.
-        env_params: by default the environment's own.
+        env_params: a gymnax environment's parameters; by default its own.
         learner: by default `AutoDQN()` for the method `auto`, and `DoubleDQN()` for the others.
         selector: by default `Randomised()` for `auto`, and `UCB()` for the others.
         elimination: by default `Elimination()`. `auto` and `ssbas` have none.
@@ -108,7 +107,7 @@ def sweep(
         gamma: the discount of the method `auto`; by default 0.99.
     """
     request = Request.of(locals())
-    name = name or str(getattr(env, "name", type(env).__name__))
+    name = name or str(getattr(request.problem.env, "name", type(env).__name__))
     directory = None if out is None else RunDirectory(as_path(out))
     problem, identity = request.problem, request.identity()
     with contextlib.ExitStack() as stack:

@@ -364,3 +364,58 @@ def test_a_grid_for_the_papers_method_is_told_to_name_it(check):
     text = 'env = "CartPole-v1"\nepisodes = 5\ngrid.learner.value_scale = [1, 2]'
     assert "For the paper's method, name 'csrl'" in check(text=text)
     assert list(check("methods=['csrl']", text=text)["methods"]) == ["csrl"]
+
+
+TASKS = """
+episodes = 20
+seeds = 2
+env = "doors.py:Doors"
+learner = { hidden = [4], replay_size = 256 }
+
+[tasks.low]
+reference = 2
+env.params.prizes = [1, 1, 1]
+
+[tasks.high]
+reference = [10, 20]
+seeds = 3
+env.params.prizes = [17, 17, 17]
+"""
+
+
+@pytest.mark.slow
+def test_several_tasks_keep_a_folder_each_and_are_aggregated(home, tmp_path):
+    (home / "tasks.toml").write_text(TASKS)
+    done = csrl("run", home / "tasks.toml", "--out", tmp_path)
+    assert done.exit_code == 0 and (tmp_path / "aggregate.txt").read_text() in done.stdout
+    scores = [float(row["normalised"]) for row in csv.DictReader((tmp_path / "scores.csv").open())]
+    assert scores == [0.5, 0.5, 0.7, 0.7, 0.7] and (tmp_path / "aggregate.png").exists()
+    assert csrl_jax.load(tmp_path / "high").config["name"] == "high"
+    assert "holds a single task's run" in csrl("run", home / "tasks.toml", "--out", tmp_path / "low").stderr
+
+
+def test_a_task_starts_from_the_rest_of_the_file(check):
+    tasks = check("tasks.high.learner.gamma=0.5", "tasks.low.methods=['ssbas', 'csrl']", text=TASKS)["tasks"]
+    learners = [task["methods"]["csrl"]["learner"] for task in tasks.values()]
+    assert [(x["hidden"], x["gamma"]) for x in learners] == [([4], 0.99), ([4], 0.5)]
+    assert [task["runs"] for task in tasks.values()] == [4, 3]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ('tasks."../up".seeds=1', "name is its folder's"),
+        ("tasks.LOW.seeds=1", "but for case"),
+        ("tasks.low=3", "tasks.low must be a table"),
+        ("tasks.high.episode=3", "In [tasks.high]: Unknown key 'episode'"),
+        ("tasks.high.out=there", "for the whole file"),
+        ("tasks.low.seeds=4", "`seeds` would have no effect"),
+        ("tasks.third.seeds=1", "'third' has no reference scores"),
+        ("tasks.low.reference=[1, 1]", "two finite numbers"),
+        ("tasks.low.grid.learner.gamma=[0.5, 0.9]", "no method in common"),
+        ("aggregate.measure=evaluation", "needs `evaluate`"),
+        ("aggregate.mesure=final", "Did you mean 'measure'"),
+    ],
+)
+def test_bad_tasks_are_refused_before_training(check, override, message):
+    assert message in check(override, text=TASKS)
