@@ -125,8 +125,7 @@ def check_settings(learner: "UCRL | LinearUCRL") -> None:
 def check_states(env: Environment, params: EnvParams, num_states: int) -> None:
     space = env.observation_space(params)
     if not isinstance(space, spaces.Discrete):
-        raise InputError(
-            f"UCRL needs numbered states, but the observation space is a {type(space).__name__}."
-        )
+        found = "not a Discrete" if space is None else f"a {type(space).__name__}"
+        raise InputError(f"UCRL needs numbered states, but the observation space is {found}.")
     if space.n != num_states:
         raise InputError(f"The learner expects {num_states} states, but the environment has {space.n}.")
