@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -62,7 +62,7 @@ def run(
     out, where = out or out_of(given, file), {} if cluster is None else {"cluster": cluster}
     if "tasks" in given:
         return _run_tasks(suite.read(given, file, out), where, out, check)
-    arguments = sweep_arguments(given, file) | where | {"out": out}
+    arguments: dict[str, Any] = {**sweep_arguments(given, file), **where, "out": out}
     if check:
         print(json.dumps(preview(arguments), indent=2))
     else:

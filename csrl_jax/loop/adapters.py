@@ -93,7 +93,7 @@ class Jumanji(Adapter):
         if _is_a(env.observation_spec, "jumanji.specs", "DiscreteArray"):
             self.states = env.observation_spec.num_values
         limit = int(vars(env.unwrapped).get("time_limit") or 0)
-        self._longer = limit and _rebuilt(env, time_limit=limit + 1)
+        self._longer: Any = limit and _rebuilt(env, time_limit=limit + 1)
         self.default_params = EnvParams(limit or _NO_LIMIT)
         example = jax.eval_shape(self.reset, jax.random.key(0), None)[0]
         if limit and "step_count" in getattr(example, "_fields", ()):  # or it would drown the other inputs
