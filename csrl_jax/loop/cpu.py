@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from chex import ArrayTree
 from jax import Array, lax
 
-from csrl_jax.base.control import put, select, take
+from csrl_jax.base.control import first, put, select, stack_of_one, take
 from csrl_jax.base.masks import leading
 from csrl_jax.base.xla import as_one_kernel
 from csrl_jax.learners.protocol import Learner, update_in_stack
@@ -84,6 +84,9 @@ def _round(simulator: Simulator, state: State, goal: Array) -> State:
     each = 1 if wanted is None else jnp.maximum(wanted.sum(dtype=jnp.int32), 1)
     ticks = jnp.minimum(jnp.maximum(-(-pause // each), 1), simulator.room(state, goal))
 
+    # With an axis of length 1 on its results, XLA would repeat the environment's step for each of them.
+    bare, stacked = (first, stack_of_one) if size == 1 else (lambda x: x,) * 2
+
     def goes_on(worlds: World, left: Array) -> Array:
         stops = worlds.last | simulator.stuck(worlds)
         if wanted is None:
@@ -91,16 +94,17 @@ def _round(simulator: Simulator, state: State, goal: Array) -> State:
         return jnp.where((stops & wanted).any() | ~wanted.any(), 0, left)
 
     def tick(carry: _Stepping) -> _Stepping:
-        episodes, worlds, store, steps, left = carry
+        (episodes, worlds), (store, steps, left) = stacked(carry[:2]), carry[2:]
         live = jnp.ones(1, bool) if wanted is None else wanted
-        *after, store = simulator.step(policy, episodes, worlds, store, steps, live)
-        episodes, worlds = after if wanted is None else select(wanted, after, [episodes, worlds])  # type: ignore[assignment]
-        return episodes, worlds, store, steps + each, goes_on(worlds, left - 1)
+        after = simulator.step(policy, episodes, worlds, store, steps, live)
+        episodes, worlds = after[:2] if wanted is None else select(wanted, after[:2], (episodes, worlds))
+        return *bare((episodes, worlds)), after[2], steps + each, goes_on(worlds, left - 1)
 
     play = _compiled(simulator)(lambda carry: lax.while_loop(lambda carry: carry[-1] > 0, tick, carry))
-    episodes, worlds, store, steps, _ = play(
-        (slots.episodes, slots.worlds, state.store, state.steps, goes_on(slots.worlds, ticks))
+    *after, store, steps, _ = play(
+        (*bare((slots.episodes, slots.worlds)), state.store, state.steps, goes_on(slots.worlds, ticks))
     )
+    episodes, worlds = stacked(after)
     state = state._replace(slots=slots._replace(episodes=episodes, worlds=worlds), store=store, steps=steps)
     return simulator.diagnosed(state, yes if wanted is None else wanted)
 
