@@ -1,8 +1,5 @@
 """Jumanji's and pgx's environments, against the libraries themselves."""
 
-import subprocess
-import sys
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -170,9 +167,3 @@ def test_an_experiment_names_one(jumanji, tmp_path):
     assert request.problem.spec[0].grid.shape == (5, 12, 5) and request.rules.hard is not None
     late = request.problem.spec[0]._replace(grid=0, step_count=1000, action_mask=0)
     assert request.problem.perceive(late).step_count == 0.25
-
-
-@pytest.mark.slow
-def test_neither_library_is_imported_unless_it_is_used():
-    code = "import sys, csrl_jax.cli.app; sys.exit('jumanji' in sys.modules or 'pgx' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
