@@ -122,7 +122,7 @@ def _with_length(method: Method) -> Method:
             check_count(unit, limit)
             if limit < (method.parallel or 1):
                 raise InputError(f"{unit} must be at least parallel ({method.parallel:,}), not {limit:,}.")
-    usual = method.learner and method.learner.traits.parallel
+    usual = method.learner.traits.parallel if method.learner else None
     return replace(
         method, parallel=method.parallel or min(filter(None, (usual, method.episodes, method.steps)))
     )
