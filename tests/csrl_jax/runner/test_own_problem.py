@@ -15,6 +15,7 @@ from gymnax.environments import environment, spaces
 from gymnax.wrappers import FlattenObservationWrapper, LogWrapper, StickyActionWrapper
 
 import csrl_jax as csrl
+from csrl_jax.base.control import first
 from csrl_jax.loop.methods import Method, make_settings
 from csrl_jax.loop.problem import Problem
 from csrl_jax.runner.program import Program
@@ -42,7 +43,7 @@ def trace(env, learner):
     function, specs = Program(problem, rules, settings, None).chunk()
     state, _ = jax.eval_shape(function, *specs)
     assert jax.tree.structure(state) == jax.tree.structure(specs[1])
-    return state.world.obs
+    return jax.eval_shape(first, state.slots.worlds.seen.obs)
 
 
 @pytest.mark.parametrize("name", sorted(set(gymnax.registered_envs) - CONTINUOUS - DOWNLOADS_DATA))

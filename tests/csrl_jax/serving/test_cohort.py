@@ -77,9 +77,10 @@ def test_the_journal_reads_back_as_a_log_whose_probabilities_are_the_frequencies
     for rule, possible in (("U", 3), ("early", 2), ("last", 1)):
         inverse = 1 / frame.loc[frame["rule"] == rule, "probability"]
         assert inverse.mean() == pytest.approx(possible, abs=3.5 * inverse.sem() + 1e-6)
-    settled = frame.query("rule == 'early' and deployment == 5 and step == 0")
-    frequency = settled["action"].map(settled["action"].value_counts(normalize=True))
-    assert len(settled) > 100 and np.abs(frequency - settled["probability"]).max() < 0.08
+    chance = frame.query("rule == 'early' and deployment > 2")["probability"]  # of one of two actions
+    assert len(chance) > 300 and (chance < 0.5).mean() == pytest.approx(
+        np.minimum(chance, 1 - chance).mean(), abs=0.04
+    )
 
 
 @pytest.mark.parametrize("checkpoint", [True, False])
