@@ -20,6 +20,7 @@ from jax.interpreters import mlir
 from jaxlib.mlir.dialects import stablehlo
 from jaxlib.mlir.passmanager import PassManager
 
+from csrl_jax.base.control import first, like, select
 from envs_jax.xla import CONTEXTS, barrier, by_platform, one_kernel, plain
 
 if TYPE_CHECKING:
@@ -29,7 +30,15 @@ __all__ = ["JaxprEqn", "barrier", "by_platform", "plain"]
 
 T = TypeVar("T")
 R = TypeVar("R")
+Y = TypeVar("Y")
 Traced: TypeAlias = "Jaxpr | ClosedJaxpr"
+ELEMENTWISE = {
+    *("lt", "le", "gt", "ge", "eq", "ne", "lt_to", "le_to", "eq_to", "is_finite", "not", "and", "or", "xor"),
+    *("add", "sub", "mul", "div", "rem", "max", "min", "neg", "abs", "sign", "clamp", "pow", "integer_pow"),
+    *("floor", "ceil", "round", "exp", "log", "sqrt", "square", "tanh", "logistic", "sin", "cos"),
+    *("convert_element_type", "stop_gradient", "shift_left", "shift_right_logical", "shift_right_arithmetic"),
+}
+CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 _IN_PLACE = ("dynamic_update_slice", "scatter", "optimization_barrier", "reshape", "squeeze")
 _CPU_OPTIONS: dict[str, bool | str] = {
     # Cores are filled with whole runs. At these sizes, splitting one product among them, or
@@ -62,6 +71,43 @@ def wide_argmax(values: jax.Array, allowed: jax.Array) -> jax.Array:
         return masked.argmax(-1).astype(np.int32)
     best = allowed & (masked == masked.max(-1, keepdims=True))
     return jnp.where(best, jnp.arange(size, dtype=np.int32), size - 1).min(-1)
+
+
+def fold(
+    turn: Callable[[T, R], tuple[T, Y]], state: T, inputs: R, count: jax.Array, size: int
+) -> tuple[jax.Array, T, Y]:
+    """`state, y = turn(state, x)` for the first `count` of `size` `inputs`, in one kernel. All are scalars.
+
+    Returns the turns that were taken, the state after them, and `size` of `y`. A reduction is the only loop
+    that XLA runs inside a GPU kernel, so this reduces every prefix of the inputs. XLA folds a window in
+    order, and so takes every turn. In any other order only the first would count, and no result be wrong.
+    """
+    if plain.value:
+
+        def masked(state: T, given: tuple[jax.Array, R]) -> tuple[T, Y]:
+            after, y = turn(state, given[1])
+            return select(given[0] < count, after, state), y
+
+        return jnp.clip(count, 0, size), *lax.scan(masked, state, (np.arange(size, dtype=np.int32), inputs))
+
+    def reducer(a: Any, b: Any) -> Any:
+        done, state, y = further = select(b[0][0] > a[0][0], b[0], a[0])
+        number, x = given = select(a[1][0] == done, a[1], b[1])
+        return select(number == done, like((done + 1, *turn(state, x)), (done, state, y)), further), given
+
+    places = np.arange(size + 1, dtype=np.int32)
+    y = jax.tree.map(lambda x: np.zeros((), x.dtype), jax.eval_shape(turn, state, first(inputs))[1])
+    starts = jax.tree.map(lambda x: jnp.broadcast_to(x, size + 1), (np.int32(0), state, y))
+    # The first element is never taken, so that the result at place i is the state after i turns.
+    inputs = jax.tree.map(lambda x: jnp.pad(x, (1, 0)), inputs)
+    elements = starts, (jnp.where((places > 0) & (places <= count), places - 1, -2), inputs)
+    (_, *progress), (_, given) = jax.tree.map(lambda x: np.zeros((), x.dtype), elements)
+    neutral = (np.int32(-1), *progress), (np.int32(-2), given)
+    # XLA would take a window of the array's own length for a cumulative sum, and regroup it.
+    (done, states, ys), _ = lax.reduce_window(elements, neutral, reducer, (size + 2,), (1,), [(size + 1, 0)])
+    whole = (done == jnp.minimum(places, jnp.maximum(count, 0))).all()
+    taken, state = jax.tree.map(lambda x: jnp.where(whole, x[-1], x[1]), (done, states))
+    return taken, state, jax.tree.map(lambda x: x[1:], ys)
 
 
 def context_managers() -> list[Any]:
@@ -200,7 +246,7 @@ def working_bytes(program: Traced) -> int:
 def interpret(
     program: Traced,
     inputs: Sequence[T],
-    constant: Callable[[jax.Array], T],
+    constant: Callable[[Any], T],
     apply: Callable[[JaxprEqn, list[T]], Sequence[T]],
 ) -> list[T]:
     """Run a traced `program` on values of another kind. `apply(equation, values)` runs one operation."""
@@ -211,12 +257,22 @@ def interpret(
     def read(variable: object) -> T:
         if isinstance(variable, Literal):
             kind: Any = variable.aval
-            return constant(lax.convert_element_type(variable.val, kind.dtype))
+            return constant(np.asarray(variable.val, kind.dtype))
         return known[variable]
 
     for equation in jaxpr.eqns:
         known.update(zip(equation.outvars, apply(equation, list(map(read, equation.invars))), strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def bind(equation: JaxprEqn, arrays: Sequence[jax.Array], **changes: object) -> list[jax.Array]:
+    result = equation.primitive.bind(*arrays, **(equation.params | changes))
+    return list(result) if equation.primitive.multiple_results else [result]
+
+
+def called(equation: JaxprEqn) -> Traced:
+    """What one of the `CALLS` runs."""
+    return equation.params["jaxpr" if "jaxpr" in equation.params else "call_jaxpr"]
 
 
 def scan_arity(params: Any) -> tuple[int, int]:

@@ -16,7 +16,7 @@ import numpy as np
 from chex import ArrayTree
 from jax import Array, lax
 
-from csrl_jax.base import xla
+from csrl_jax.base import scalars, xla
 from csrl_jax.base.control import each, like, put, select, stack_of_one, take
 from csrl_jax.learners.protocol import Learner, Report, is_shared
 from csrl_jax.loop.algorithm import Batches, Policy
@@ -26,10 +26,12 @@ from csrl_jax.loop.state import NEVER, Learners, Settings, State, Status
 from csrl_jax.rules.sets import Restrictions
 
 T = TypeVar("T")
+Y = TypeVar("Y")
 RUNS = "runs"
 """The name of the `vmap` axis over seeds and hyperparameters."""
 STAGE_STEPS = 2**12
 _STEPS_PER_TEST = 32
+_TURNS_PER_KERNEL = 64
 _SHORT_ROUND, _LONG_EPISODE = 4, 128
 
 
@@ -70,7 +72,7 @@ def finishes_late(problem: Problem, period: int) -> bool:
 
 def _anywhere(condition: Array) -> Array:
     """Whether `condition` holds in any run. One value for all runs keeps a branch real."""
-    return lax.pmax(condition.astype(jnp.int32), RUNS) > 0
+    return lax.pmax(condition, RUNS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,8 +93,36 @@ class _Masking:
         wanted = self.wanted & condition
         return lax.cond(_anywhere(wanted), lambda x: select(wanted, function(x), x), lambda x: x, operand)
 
-    def turns(self, count: Array) -> Array:
-        return lax.pmax(count, RUNS)
+    def scan(
+        self, step: Callable[[T, Array], tuple[T, Y]], carry: T, out: Y, start: Array, count: Array
+    ) -> tuple[T, Y]:
+        """Where it can, one kernel takes many turns. Otherwise each turn costs several, and a wait."""
+        stop = start + count
+
+        def one(i: Array, carry: T, _: Array) -> tuple[Array, T, Y]:
+            after, y = step(carry, i)
+            return (i < stop).astype(jnp.int32), select(i < stop, after, carry), stack_of_one(y)
+
+        def repeat(some: Callable[[Array, T, Array], tuple[Array, T, Y]]) -> tuple[T, Y]:
+            def turn(now: tuple[Array, T, Y]) -> tuple[Array, T, Y]:
+                taken, carry, ys = some(*now[:2], stop)
+
+                def written(x: Array, y: Array) -> Array:
+                    ahead = np.arange(len(y), dtype=np.int32)
+                    return x.at[jnp.where(ahead < taken, now[0] + ahead, len(x))].set(y, mode="drop")
+
+                return now[0] + taken, carry, jax.tree.map(written, now[2], like(ys, out))
+
+            with jax.named_scope(f"turns_of_{step.__name__}"):  # tells these loops apart in a profile
+                return lax.while_loop(lambda now: _anywhere(now[0] < stop), turn, (start, carry, out))[1:]
+
+        def folded() -> tuple[T, Y]:
+            try:
+                return repeat(lambda i, x, stop: scalars.in_one_kernel(step, x, i, stop, _TURNS_PER_KERNEL))
+            except scalars.TooComplex:
+                return repeat(one)
+
+        return xla.by_platform(cpu=lambda: repeat(one), accelerator=folded)
 
     def update(self, due: Array, function: Callable[[T], T], stack: T) -> T:
         return select(due, jax.vmap(function)(stack), stack)

@@ -21,7 +21,7 @@ from chex import ArrayTree
 from jax import Array, lax
 
 from csrl_jax import deployment
-from csrl_jax.base.control import each, first, like, put, select, stack_of_one, take
+from csrl_jax.base.control import each, first, like, stack_of_one, take
 from csrl_jax.base.keys import Stream, stream_key
 from csrl_jax.base.masks import leading, rank
 from csrl_jax.deployment import Deployment
@@ -31,9 +31,10 @@ from csrl_jax.learners.protocol import Choice, Learner, Report, actor_of, blank_
 from csrl_jax.loop.problem import Problem
 from csrl_jax.loop.state import CLOCK, Bandit, Episode, Learners, Move, Record, Seen, Settings, State, Status
 from csrl_jax.rules.sets import UNRESTRICTED, Restrictions
-from csrl_jax.selection.protocol import Draw, Selector, Situation, choose, empty_tally, with_defaults
+from csrl_jax.selection.protocol import Draw, Selector, Situation, Tally, choose, empty_tally, with_defaults
 
 T = TypeVar("T")
+Y = TypeVar("Y")
 Batches = Callable[[Array], tuple[Array, ArrayTree]]
 """From a learner's number to the key and the batch of its update."""
 Policy = Callable[[Episode, Seen, Array], tuple[Choice, Array]]
@@ -46,8 +47,10 @@ class Device(Protocol):
     def when(self, condition: Array, function: Callable[[T], T], operand: T) -> T:
         """`function(operand)` if `condition`, else `operand`. It may copy: keep `operand` small."""
 
-    def turns(self, count: Array) -> Array:
-        """The length of a loop that has `count` turns to do. It must do nothing in any further ones."""
+    def scan(
+        self, step: Callable[[T, Array], tuple[T, Y]], carry: T, out: Y, start: Array, count: Array
+    ) -> tuple[T, Y]:
+        """`carry, out[i] = step(carry, i)` for `count` numbers from `start` on. Keep `carry` small."""
 
     def update(self, due: Array, function: Callable[[T], T], stack: T) -> T:
         """`stack`, with `function` applied to the members that are `due`."""
@@ -244,12 +247,12 @@ class Algorithm:
         """`select` for `count` episodes in turn, from `number`. It gives `size`, and they come first."""
         blank = jax.eval_shape(self.select, bandit, number)[1]
 
-        def one(i: Array, carry: tuple[Any, Draw]) -> tuple[Any, Draw]:
-            after, episode = self.select(bandit._replace(tally=carry[0]), number + i)
-            return select(i < count, after.tally, carry[0]), put(carry[1], i, episode.draw)
+        def one(tally: Tally, i: Array) -> tuple[Tally, Draw]:
+            after, episode = self.select(bandit._replace(tally=tally), number + i)
+            return after.tally, episode.draw
 
         draws = jax.tree.map(lambda x: jnp.zeros((size, *x.shape), x.dtype), blank.draw)
-        tally, draws = lax.fori_loop(jnp.int32(0), device.turns(count), one, (bandit.tally, draws))
+        tally, draws = device.scan(one, bandit.tally, draws, jnp.int32(0), count)
         made = bandit.deployment.number if bandit.deployment else jnp.int32(0)
         numbers = number + jnp.arange(size, dtype=jnp.int32)
         return bandit._replace(tally=tally), jax.vmap(Episode.new, (0, 0, None))(numbers, draws, made)

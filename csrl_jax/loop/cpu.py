@@ -19,6 +19,7 @@ from csrl_jax.loop.simulator import LOG_SIZE, Simulator
 from csrl_jax.loop.state import Episode, Learners, State, Status, World
 
 T = TypeVar("T")
+Y = TypeVar("Y")
 _Stepping = tuple[Episode, World, ArrayTree, Array, Array]
 _LONGEST_ROUND = 4096
 """A planner's round ends after this many steps, so that an endless episode can be interrupted."""
@@ -38,8 +39,14 @@ class Core:
     def when(self, condition: Array, function: Callable[[T], T], operand: T) -> T:
         return lax.cond(condition, function, lambda same: same, operand)
 
-    def turns(self, count: Array) -> Array:
-        return count
+    def scan(
+        self, step: Callable[[T, Array], tuple[T, Y]], carry: T, out: Y, start: Array, count: Array
+    ) -> tuple[T, Y]:
+        def turn(i: Array, old: tuple[T, Y]) -> tuple[T, Y]:
+            carry, y = step(old[0], i)
+            return carry, put(old[1], i, y)
+
+        return lax.fori_loop(start, start + count, turn, (carry, out))
 
     def update(self, due: Array, function: Callable[[T], T], stack: T) -> T:
         order = leading(due)

@@ -24,6 +24,7 @@ from csrl_jax.loop.state import NEVER, Bandit, Episode, Move, Record, Seen, Slot
 from csrl_jax.rules.rule import View
 from csrl_jax.selection.protocol import Draw
 
+_Counting = tuple[Bandit, Array, Array]
 LOG_SIZE = 1024
 """A chunk ends once it has counted this many episodes, so that no program depends on a run's length."""
 AHEAD = 32
@@ -147,17 +148,16 @@ class Simulator:
         finished = slots.finished.at[places].set(jax.vmap(rows.encode)(episodes), mode="drop")
         countable = jnp.where(ended, started, episodes.number).min() - state.bandit.episodes
 
-        def count(i: Array, carry: tuple[Bandit, Array, Array, Array]) -> tuple[Bandit, Array, Array, Array]:
-            bandit, value, plan, log = carry
-            episode = rows.decode(take(finished, bandit.episodes % self._ring))
+        def count(carry: _Counting, i: Array) -> tuple[_Counting, Array]:
+            bandit, value, plan = carry
+            episode = rows.decode(take(finished, (before + i) % self._ring))
             after, delta = algorithm.count(bandit, episode, state.learners.reports)
             valued = state._replace(slots=slots._replace(value=value, valued_plan=plan))
             kept, row = self._row(device, valued, algorithm.record(state, bandit, after, episode, delta))
-            counted = select(i < countable, (after, kept.value, kept.valued_plan), carry[:3])
-            return *like(counted, carry[:3]), put(log, bandit.episodes - before, row)
+            return like((after, kept.value, kept.valued_plan), carry), row
 
-        carry = state.bandit, slots.value, slots.valued_plan, log
-        bandit, value, plan, log = lax.fori_loop(jnp.int32(0), device.turns(countable), count, carry)
+        carry = state.bandit, slots.value, slots.valued_plan
+        (bandit, value, plan), log = device.scan(count, carry, log, state.bandit.episodes - before, countable)
         free, information = ended.sum(dtype=jnp.int32), algorithm.information(state.store, state.steps)
         bandit = select(
             free > 0, algorithm.renew(device, bandit, started - self.parallel + free, information), bandit

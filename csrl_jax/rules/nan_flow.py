@@ -17,12 +17,6 @@ from jax import Array, lax
 from csrl_jax.base import xla
 
 T = TypeVar("T")
-_ELEMENTWISE = {
-    *("lt", "le", "gt", "ge", "eq", "ne", "lt_to", "le_to", "eq_to", "is_finite", "not", "and", "or", "xor"),
-    *("add", "sub", "mul", "div", "rem", "max", "min", "neg", "abs", "sign", "clamp", "pow", "integer_pow"),
-    *("floor", "ceil", "round", "exp", "log", "sqrt", "square", "tanh", "logistic", "sin", "cos"),
-    *("convert_element_type", "stop_gradient", "shift_left", "shift_right_logical", "shift_right_arithmetic"),
-}
 # Operations that only move entries, and how many of their operands are data. The rest are indices.
 _MOVES: dict[str, slice] = {
     **dict.fromkeys(("reshape", "broadcast_in_dim", "squeeze", "transpose", "rev", "slice"), slice(None)),
@@ -32,7 +26,6 @@ _MOVES: dict[str, slice] = {
     "scatter": slice(0, 3, 2),
 }
 _REDUCTIONS = {"argmax", "argmin", *(f"reduce_{x}" for x in ("sum", "prod", "max", "min", "or", "and"))}
-_CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 _IGNORE_NANS = {"fmax", "fmin", "nanmedian", "nanquantile", "nanpercentile"}
 """Functions of `jax.numpy` that compare NaNs in order to leave them out."""
 
@@ -95,22 +88,17 @@ def _doubt(equation: xla.JaxprEqn, inputs: list[_Value], outputs: list[Array]) -
             return [chosen]
         matters = _either(*((case.array != outputs[0]) | case.doubts for case in inputs[1:]))
         return [chosen | (first.doubt & matters)]
-    if name in _ELEMENTWISE:
+    if name in xla.ELEMENTWISE:
         return [_either(*doubts)]
     if name in _REDUCTIONS:
         return [jnp.any(doubts[0], params["axes"])]
     if name in _MOVES and not jnp.issubdtype(outputs[0].dtype, jax.dtypes.extended):
         data = range(len(inputs))[_MOVES[name]]
         marks = [x.doubts.astype(outputs[0].dtype) if i in data else x.array for i, x in enumerate(inputs)]
-        moved = _bind(equation, marks, **({"fill_value": 0} if name == "gather" else {}))
+        moved = xla.bind(equation, marks, **({"fill_value": 0} if name == "gather" else {}))
         lost = _anywhere(*(doubt for i, doubt in enumerate(doubts) if i not in data))
         return [_either(mark != 0, lost) for mark in moved]
     return [_anywhere(*doubts)] * len(outputs)
-
-
-def _bind(equation: xla.JaxprEqn, arrays: Sequence[Array], **changes: object) -> list[Array]:
-    result = equation.primitive.bind(*arrays, **(equation.params | changes))
-    return list(result) if equation.primitive.multiple_results else [result]
 
 
 def _cond(params: Any, inputs: list[_Value]) -> list[_Value]:
@@ -146,15 +134,15 @@ def _while(params: Any, inputs: list[_Value]) -> list[_Value]:
 
 def _apply(equation: xla.JaxprEqn, inputs: list[_Value]) -> list[_Value]:
     name, params = equation.primitive.name, equation.params
-    if name in _CALLS and params.get("name") not in _IGNORE_NANS:
-        return _run(params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"], inputs)
+    if name in xla.CALLS and params.get("name") not in _IGNORE_NANS:
+        return _run(xla.called(equation), inputs)
     if name == "cond" and params.get("branches_platforms") is None:
         return _cond(params, inputs)
     if name == "scan":
         return _scan(params, inputs)
     if name == "while" and not params["cond_jaxpr"].out_avals[0].shape:  # `vmap` can give it several tests
         return _while(params, inputs)
-    outputs = _bind(equation, [value.array for value in inputs])
+    outputs = xla.bind(equation, [value.array for value in inputs])
     doubts = _doubt(equation, inputs, outputs) if inputs else [None] * len(outputs)
     return list(map(_spread, outputs, doubts))
 

@@ -10,6 +10,7 @@ from gymnax.environments import spaces
 from gymnax.environments.environment import Environment, EnvParams
 from jax import Array
 
+from csrl_jax.base import xla
 from csrl_jax.base.control import take
 from csrl_jax.base.errors import InputError, check_number
 from csrl_jax.base.masks import masked_argmax
@@ -21,6 +22,9 @@ from csrl_jax.learners.protocol import Choice, Report
 if TYPE_CHECKING:
     from csrl_jax.learners.ucrl.linear import LinearUCRL
     from csrl_jax.learners.ucrl.tabular import UCRL
+
+_MOST_AT_ONCE = 1024
+"""Counting N transitions at once compares each with every other."""
 
 
 class Plan(NamedTuple):
@@ -56,17 +60,34 @@ class Statistics(planning.SharedModel):
     def add(self, store: Any, transition: Transition, keep: Array) -> ArrayTree:
         return self.learner.count(store, transition, keep)
 
+    def add_all(self, store: Any, transitions: Transition, keep: Array) -> ArrayTree:
+        """An accelerator counts them all at once, unless they are very many or must be listed in turn."""
+        in_turn = super().add_all
+        if not 1 < len(keep) <= _MOST_AT_ONCE or getattr(store, "edges", None) is not None:
+            return in_turn(store, transitions, keep)
+        return xla.by_platform(store, transitions, keep, cpu=in_turn, accelerator=self.learner.count)
+
     def information(self, store: Any, steps: Array) -> Array:
         return jnp.log1p(store.counts).sum()
 
 
+def entry(table: Array, index: Array) -> Array:
+    """`table[index]`. Here and below, `index` is one number, or one for each of N transitions."""
+    return table.at[index].get(mode="clip") if index.ndim else take(table, index)
+
+
 def increase(table: Array, index: Array, amount: Array) -> Array:
-    return planning.increase(table, (index,), amount)
+    if not index.ndim:
+        return planning.increase(table, (index,), amount)
+    # Equal indices write equal sums. A GPU's own scattered sums would round differently in each run.
+    now, total = entry(table, index), jnp.where(index[:, None] == index, amount, 0).sum(1).astype(table.dtype)
+    total = jnp.minimum(total, jnp.iinfo(jnp.int32).max - now) if table.dtype == jnp.int32 else total
+    return table.at[jnp.where(total == 0, len(table), index)].set(now + total, mode="drop")
 
 
 def average_in(means: Array, index: Array, value: Array, *, count: Array, keep: Array) -> Array:
-    """Fold the `count`-th value into a running mean. A float32 sum would stop growing in a long run."""
-    return increase(means, index, jnp.where(keep, (value - take(means, index)) / jnp.maximum(count, 1), 0.0))
+    """Fold values into running means of `count` in all. A float32 sum would stop growing in a long run."""
+    return increase(means, index, jnp.where(keep, (value - entry(means, index)) / jnp.maximum(count, 1), 0.0))
 
 
 def log_odds(delta: Array | float, bounds: int, count: Array) -> Array:

@@ -19,7 +19,6 @@ from jax.scipy.linalg import solve_triangular
 
 from csrl_jax.base import xla
 from csrl_jax.base.chains import Chain
-from csrl_jax.base.control import take
 from csrl_jax.base.errors import InputError, check_number, check_positive
 from csrl_jax.base.masks import masked_argmax, pick
 from csrl_jax.learners.memory import Shapes, Transition
@@ -225,9 +224,11 @@ class LinearUCRL(Learner):
         return Counts(jnp.zeros(size, jnp.int32), jnp.zeros(size, jnp.float32), jnp.zeros(size, jnp.int32))
 
     def count(self, seen: Counts, step: Transition, keep: Array) -> Counts:
-        cell = take(take(jnp.asarray(self.model.cells.of_pair), step.obs), step.action)
+        cells = jnp.asarray(self.model.cells.of_pair)
+        cell = common.entry(cells.ravel(), step.obs.astype(jnp.int32) * cells.shape[1] + step.action)
         counts = common.increase(seen.counts, cell, keep)
-        rewards = common.average_in(seen.rewards, cell, step.reward, count=take(counts, cell), keep=keep)
+        visits = common.entry(counts, cell)
+        rewards = common.average_in(seen.rewards, cell, step.reward, count=visits, keep=keep)
         return Counts(counts, rewards, common.increase(seen.leaves, cell, keep & step.terminated))
 
     def init(self, key: Array, shapes: Shapes, unrestricted: Array) -> Plan:

@@ -114,7 +114,8 @@ class UCRL(Learner):
         moved = keep if self.horizon is None else keep & (step.step + 1 < self.horizon)
         outcome = jnp.where(step.terminated, size, step.next_obs.astype(jnp.int32))
         counts = common.increase(common.increase(seen.counts, pair, keep), pairs + pair, moved)
-        rewards = common.average_in(seen.rewards, pair, step.reward, count=take(counts, pair), keep=keep)
+        visits = common.entry(counts, pair)
+        rewards = common.average_in(seen.rewards, pair, step.reward, count=visits, keep=keep)
         entry = pair * (size + 1) + outcome
         moves = common.increase(seen.moves, entry, moved)
         return Counts(

@@ -2,6 +2,7 @@
 
 The host waits for the device at every test of a `while` and at every `conditional`. It does not wait in a
 loop whose length XLA knows. A *site* is the `path:line` of the Python call that made a loop or a branch.
+Loops that the driver makes on one line also bear the name of their step.
 """
 
 import math
@@ -104,8 +105,10 @@ class Module:
         }
 
     def site(self, instruction: Instruction) -> str:
-        where = self._location(instruction)
-        return f"{self._tables['FileNames'][where['file_name_id']]}:{where['line']}" if where else "unknown"
+        if not (where := self._location(instruction)):
+            return "unknown"
+        scope = "".join(re.findall(r'turns_of(_\w+)\)*/while"', instruction.attributes))
+        return f"{self._tables['FileNames'][where['file_name_id']]}:{where['line']}{scope}"
 
     def per_turn(self, lengths: Lengths, *, without: str | None = None) -> Counts:
         """Count one turn of the outer loop, leaving out the loops that a function named `without` made."""

@@ -32,6 +32,9 @@ class Counter:
         jax.effects_barrier()
         return jax.tree.unflatten(self._structure, results)
 
+    def reset(self) -> None:
+        self._counts.clear()
+
     def runs(self, site: str) -> int:
         """How often the body of the loop at `site` has run in all."""
         return self._counts[site, 0]
@@ -63,6 +66,7 @@ class Counter:
         params = {key: self._counted(value) for key, value in equation.params.items() if key != "body_jaxpr"}
         site = re.sub(r"(:\d+)(:\d+)? \(.*", r"\1", source_info_util.summarize(equation.source_info))
         if name == "while":
+            site += "".join(re.findall(r"turns_of(_\w+)", str(equation.source_info.name_stack)))
             params["body_jaxpr"] = self._counted(equation.params["body_jaxpr"], (*self._tick(site, 0),))
             self._sides[site], visit = 1, self._tick(site, _VISIT)
         elif name == "cond" and (platforms := params.get("branches_platforms")):

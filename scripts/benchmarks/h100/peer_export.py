@@ -1,6 +1,5 @@
-"""A peer's training loop as StableHLO. This runs in the peers' environment, whose JAX is older than ours."""
+"""A peer's training loop as StableHLO. This runs in the peers' environment, whose JAX may be older."""
 
-import importlib
 from pathlib import Path
 from typing import Any
 
@@ -8,26 +7,26 @@ import jax
 import jax.export
 import jax.numpy as jnp
 
-from scripts.benchmarks import matched
+from scripts.benchmarks.peers import jax_runs
 
-_STEPS = 100
+_TURNS = 100
 
 
-def write(peer: str, path: str) -> dict[str, Any]:
-    """Export a loop of steps, each with its update, of all seeds under `vmap`.
+def write(name: str, seeds: int, path: str) -> dict[str, Any]:
+    """Export a loop of turns, with their updates, of all seeds under `vmap`.
 
     The file holds bare StableHLO, since our JAX no longer reads the older one's own serialisation.
     """
-    loop = importlib.import_module(f"scripts.benchmarks.peers.{peer}_dqn").with_our_settings()
+    loop = jax_runs.load(name)
 
     def start(seed: jax.Array) -> Any:
         return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), loop.init(jax.random.PRNGKey(seed)))
 
-    types, structure = jax.tree.flatten(jax.eval_shape(jax.vmap(start), jnp.arange(matched.SEEDS)))
+    types, structure = jax.tree.flatten(jax.eval_shape(jax.vmap(start), jnp.arange(seeds)))
 
     def advance(leaves: list[jax.Array]) -> list[jax.Array]:
         state = jax.tree.unflatten(structure, leaves)
-        return jax.tree.leaves(jax.lax.fori_loop(0, _STEPS, lambda _, x: jax.vmap(loop.turn)(x), state))
+        return jax.tree.leaves(jax.lax.fori_loop(0, _TURNS, lambda _, x: jax.vmap(loop.turn)(x), state))
 
     exported = jax.export.export(jax.jit(advance), platforms=["cuda"])(types)
     Path(path).write_bytes(exported.mlir_module_serialized)

@@ -2,27 +2,36 @@
 
 import itertools
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+import csrl_jax as csrl
 from csrl_jax.base import xla
 from csrl_jax.learners.deep.rainbow import Rainbow
 from csrl_jax.learners.protocol import is_shared
 from csrl_jax.loop import accelerator
 from csrl_jax.loop.methods import Run, defaults, make_settings
 from csrl_jax.loop.problem import Problem
+from csrl_jax.loop.simulator import Simulator
+from csrl_jax.loop.state import State
 from csrl_jax.runner.program import Program
 from csrl_jax.runner.request import Request
 from csrl_jax.runner.sweep import check_request
 from csrl_jax.tasks import education, hiv, lander, lsvi, recommender
-from scripts.benchmarks import matched, training
+from scripts.benchmarks import matched, minatar, training
 from scripts.benchmarks.h100.compiler import compile_for_h100
 from scripts.benchmarks.h100.hlo import Counts, Lengths, Module
 from scripts.benchmarks.h100.lengths import Counter
+from scripts.benchmarks.matched import MinAtar
 
 _TASKS: dict[str, Any] = {
     "education": education.task,
@@ -34,6 +43,8 @@ _TASKS: dict[str, Any] = {
 _FLOOR_PER_WEIGHT = 12
 """Bytes: the weight and its two moments, in float32."""
 _PLANNER_ROUNDS, _TRAINING_STEPS = 64, 20_000
+PARALLEL, _TICKS = 128, 192
+BREAKOUT = "Breakout-MinAtar"
 _STEPS_LOOP = "deep_round"
 """The function whose loop takes the steps between two bursts of updates."""
 
@@ -86,13 +97,78 @@ def ours(task: str, moments: str | None = None, dropped: int = 0, auto: bool = F
     )
 
 
-def peer(path: str, types: list[Any], kept: list[int], convention: int) -> dict[str, Any]:
-    """Count a loop that `peer_export` wrote. Each turn is one step and one update."""
+def side_by_side(task: str) -> dict[str, Any]:
+    """The kernels of an environment step, updates aside, with one open episode and with `PARALLEL`.
+
+    The figures for one seed are the batch's program, at the lengths of loops that one seed would have.
+    """
+    request, figures = _side_by_side_request(task), {}
+    problem = replace(request.problem, policy_value=None)
+    runs = request.runs()[: len(request.seeds)]
+    learner = runs[0].settings.learner
+    one, many = (
+        Program(problem, runs[0].restrictions, runs[0].settings, len(runs), parallel=n) for n in (1, PARALLEL)
+    )
+    with _without_updates():
+        single, module = (compile_for_h100(*x.chunk(), donated=1)[0] for x in (one, many))
+        play = _player(many, module)
+    length = accelerator.planner_steps(learner, 1) if learner.traits.plans else learner.traits.train_every
+    before = single.per_turn({}).kernels / (accelerator.rounds_per_test(learner, 1) * length)
+    for name, batch in {"": runs, "_of_one_seed": runs[:1] * len(runs)}.items():
+        lengths, steps, episode = play(batch, _TICKS * PARALLEL)
+        counts = _per_step(module.per_turn(lengths), steps)
+        figures |= {f"parallel_{x}{name}": counts[x] for x in ("waits_per_step", "kernels_per_step")}
+        figures |= {f"fall{name}": before / counts["kernels_per_step"], f"steps_per_episode{name}": episode}
+    return {"seeds": len(runs), "kernels_per_step": before} | figures
+
+
+def _side_by_side_request(task: str) -> Request:
+    """The recommender's planner, or CartPole with two rules under `"csrl"` or `"auto"`."""
+    if task == "recommender":
+        return paper_request(task)
+    given = training._cartpole() | {"methods": [task], "episodes": 1, "seeds": matched.SEEDS}
+    rules = csrl.restrictions(
+        toward=lambda obs: (jnp.arange(2) == (obs[2] > 0)) | (jnp.abs(obs[2]) < 0.05),
+        away=lambda obs: (jnp.arange(2) != (obs[2] > 0)) | (jnp.abs(obs[2]) < 0.05),
+    )
+    return check_request(**given | {"rules": rules} | ({"learner": None} if task == "auto" else {}))
+
+
+def breakout() -> dict[str, Any]:
+    """PQN with no rules, as the MinAtar workload runs it. Its steps are those of all episodes of a seed."""
+    env, params = gymnax.make(BREAKOUT)
+    method = csrl.Method(auto=True, learner=minatar.LEARNER, parallel=MinAtar.PARALLEL)
+    request = check_request(
+        env, env_params=params, methods={"ours": method}, steps=10**6, seeds=MinAtar.SEEDS
+    )
+    runs = request.runs()
+    program = Program(request.problem, request.rules, runs[0].settings, len(runs), parallel=MinAtar.PARALLEL)
+    module, figures = compile_for_h100(*program.chunk(), donated=1)
+    with _without_updates():
+        lengths, steps, _ = _player(program, module)(runs, _TICKS * MinAtar.PARALLEL)
+    return figures | _per_step(module.per_turn(lengths), steps) | {"seeds": len(runs)}
+
+
+def _without_updates() -> AbstractContextManager[object]:
+    """Programs that are traced in this context never learn, so their episodes stay as short as at first."""
+
+    def skip(simulator: Simulator, device: object, state: State, *_: object) -> State:
+        owed = state.is_owed * simulator.algorithm.learner.traits.train_every
+        next_burst = jnp.where(owed > 0, state.steps + owed, state.next_burst)
+        return state._replace(next_burst=next_burst, learners=xla.barrier(state.learners))
+
+    return mock.patch.object(Simulator, "learn", skip)
+
+
+def peer(path: str, types: list[Any], kept: list[int], convention: int, name: str) -> dict[str, Any]:
+    """Count a loop that `peer_export` wrote. A turn is a rollout of PQN, or else a step and its update."""
     specs = [jax.ShapeDtypeStruct(*each) for each in types]
     blank = jax.export.export(jax.jit(lambda leaves: leaves), platforms=["cuda"])(specs)
     exported = xla.import_module(b"", Path(path).read_bytes(), lambda: blank, kept, convention)
     module, figures = compile_for_h100(exported.call, (list(exported.in_avals),), donated=0)
     turn, problem = module.per_turn({}), paper_request("cartpole").problem
+    if name.endswith(BREAKOUT):
+        return figures | _per_step(turn, MinAtar.ROLLOUT) | {"seeds": MinAtar.SEEDS}
     widths = (*problem.env.observation_space(problem.params).shape, *matched.HIDDEN, problem.num_actions)
     weights = sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(widths))
     return (
@@ -160,3 +236,23 @@ def _measure_planners(program: Program, runs: list[Run], module: Module) -> tupl
     counter = Counter(program.chunk()[0], *arguments)
     states, _ = counter(*arguments)
     return counter.lengths(), float(np.mean(states.steps)) / counter.runs(module.site(module.outer_loop))
+
+
+def _player(program: Program, module: Module) -> Callable[[list[Run], int], tuple[Lengths, float, float]]:
+    """Plays runs for so many steps. It gives the lengths of loops, and the steps in a turn and an episode."""
+    function, specs = program.chunk()
+    with xla.plain(True):  # the same loops, but a CPU is spared the work of a GPU's threads
+        counter = Counter(function, *specs)
+
+    def play(runs: list[Run], steps: int) -> tuple[Lengths, float, float]:
+        settings = program.join([run.settings for run in runs])
+        states = program.join([start(run.settings) for run in runs])
+        counter.reset()
+        while np.mean(states.steps) < steps:
+            states, _ = counter(settings, states, np.tile(training._FOREVER, (len(runs), 1)), np.int32(1))
+        taken, turns = float(np.mean(states.steps)), counter.runs(module.site(module.outer_loop))
+        ended = float(np.mean(states.bandit.tally.started.sum(-1))) - program.parallel
+        return counter.lengths(), taken / turns, taken / ended
+
+    start = jax.jit(program.init)
+    return play

@@ -4,10 +4,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from scripts.benchmarks import apart
+from scripts.benchmarks import apart, matched
 from scripts.benchmarks.apart import Job
 from scripts.benchmarks.figures import Figures
-from scripts.benchmarks.h100 import estimate, plugin
+from scripts.benchmarks.h100 import estimate, plugin, programs
 from scripts.benchmarks.peers import environments
 from scripts.reproduce_fig2 import TASKS
 
@@ -25,6 +25,12 @@ _OURS: dict[str, dict[str, Any]] = {
     "recommender": {"task": "recommender"},
     "lsvi": {"task": "lsvi"},
 }
+_PEERS = {
+    "rejax": ("rejax", "rejax_dqn:with_our_settings", matched.SEEDS),
+    "flashbax": ("jax", "flashbax_dqn:with_our_settings", matched.SEEDS),
+    "rejax_breakout": ("rejax", f"rejax_pqn:with_our_settings:{programs.BREAKOUT}", matched.MinAtar.SEEDS),
+}
+"""Each one's environment, name and seeds."""
 
 
 def _count(folder: Path, function: str, **arguments: Any) -> dict[str, Any]:
@@ -34,23 +40,29 @@ def _count(folder: Path, function: str, **arguments: Any) -> dict[str, Any]:
     return result
 
 
-def _count_peer(folder: Path, peer: str) -> dict[str, Any]:
+def _count_peer(folder: Path, environment: str, name: str, seeds: int) -> dict[str, Any]:
     """The peer is traced in its own environment, and compiled by the same XLA as our programs."""
     with tempfile.TemporaryDirectory() as scratch:
         path = str(Path(scratch) / "loop")
-        arguments = {"peer": peer, "path": path}
-        job = Job("h100.peer_export:write", arguments, apart.cores(), environments.python("jax"))
+        arguments = {"name": name, "seeds": seeds, "path": path}
+        job = Job("h100.peer_export:write", arguments, apart.cores(), environments.python(environment))
         (written,) = apart.run([job])
-        return _count(folder, "peer", path=path, **{x: written[x] for x in ("types", "kept", "convention")})
+        exported = {x: written[x] for x in ("types", "kept", "convention")}
+        return _count(folder, "peer", path=path, name=name, **exported)
 
 
 def measure(figures: Figures) -> None:
     folder, counts = plugin.install(), {}
     with figures.trying("cartpole"):
         figures.add("cartpole", _count(folder, "ours", task="cartpole"))
-    for peer in ("rejax", "flashbax"):
-        with figures.trying(peer):
-            figures.add(peer, _count_peer(folder, peer))
+    with figures.trying("breakout"):
+        figures.add("breakout", _count(folder, "breakout"))
+    for name, peer in _PEERS.items():
+        with figures.trying(name):
+            figures.add(name, _count_peer(folder, *peer))
+    for task in ("csrl", "auto", "recommender"):
+        with figures.trying(name := f"{task}_updates_aside"):
+            figures.add(name, _count(folder, "side_by_side", task=task))
     for name, arguments in _OURS.items():
         with figures.trying(name):
             counts[name] = _count(folder, "ours", **arguments)
