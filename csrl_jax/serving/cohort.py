@@ -5,14 +5,12 @@ import itertools
 import os
 import time
 from collections.abc import Hashable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from gymnax.environments.spaces import Discrete
 
-from csrl_jax.base import files
 from csrl_jax.base.errors import InputError, check_choice, check_count
 from csrl_jax.base.inputs import as_path
 from csrl_jax.deployment import Budget
@@ -22,9 +20,8 @@ from csrl_jax.results.result import Result
 from csrl_jax.rules.rule import View
 from csrl_jax.rules.sets import Restrictions
 from csrl_jax.screening.screening import Screening
-from csrl_jax.serving import batches, migrations, vector
+from csrl_jax.serving import batches, checkpoint, vector
 from csrl_jax.serving.core import Core, guarded
-from csrl_jax.serving.database import make_private
 from csrl_jax.serving.episodes import Batch, Decisions, Endings, Episode, Outcomes, add
 from csrl_jax.serving.journal import Journal
 from csrl_jax.serving.live import Slot
@@ -32,7 +29,6 @@ from csrl_jax.serving.programs import Observation
 from csrl_jax.serving.reader import NOT_FINITE
 from csrl_jax.serving.warm_start import WarmStart, check_learner
 
-CHECKPOINT_VERSION = 3
 _CHECKPOINT_SECONDS = 30.0
 """Of learning. A restart repeats at most about this much of it."""
 _UNPROVEN = (
@@ -391,63 +387,15 @@ class Cohort(Core):
             live.learn()
 
     def _save(self) -> None:
-        """The checkpoint only spares a restart the learning. The journal holds everything."""
         if self._journal:
-            path = Path(f"{self._journal.path}.npz")
-            arrays, meta = self._live.stored()
-            meta |= {"journal": self._journal.token, "call": self._journal.call}
-            try:
-                files.save_arrays(path, "cohort", CHECKPOINT_VERSION, arrays, meta, private=True)
-            except OSError as error:
-                self._live.tell(
-                    f"Cannot write {path}: {error.strerror}. Nothing is lost, but a restart will be slower."
-                )
+            checkpoint.save(self._live, self._journal)
         self._unsaved_seconds = 0.0
-
-    def _checkpoint(self, journal: Journal) -> tuple[dict[str, np.ndarray], Any] | None:
-        """The one that is stored, if it is whole, this journal's, and not ahead of it."""
-        if not (path := Path(f"{journal.path}.npz")).exists():
-            return None
-        make_private(path)
-        try:
-            arrays, meta = files.load_arrays(path, "cohort", CHECKPOINT_VERSION)
-        except files.DamagedFile:
-            return None
-        if meta["journal"] == journal.token:
-            arrays, meta = migrations.cohort(arrays, meta, self._live, journal)
-            if meta["call"] <= journal.call:
-                return arrays, meta
-        path.unlink()  # the journal might later catch up with it, by other episodes
-        return None
-
-    def _restore(
-        self, journal: Journal, calls: Iterator[Any], arrays: dict[str, np.ndarray], meta: Any
-    ) -> None:
-        """Read the calls that a checkpoint has learned from, and go on from it."""
-        live, uncounted = self._live, set(arrays[".slots.number"].tolist())
-        heard = dict[int, int]()
-        for episodes, *rest in itertools.islice(calls, meta["call"]):
-            for episode in add(self._started, episodes, *rest):
-                episode.forget()
-            heard |= {each.number: len(self._started) for each in episodes if each.number in uncounted}
-        episodes = list(self._started.values())
-        ended = [number for number in heard if episodes[number].is_complete]
-        for slot in live.restore(arrays, meta, f"{journal.path}.npz", ended):
-            if slot.number in heard and not slot.is_finished:  # or the journal had failed to take its start
-                slot.heard = heard[slot.number]
-                episodes[slot.number].slot = slot
 
     def _begin(self, start: WarmStart | None) -> None:
         """Start afresh or from the checkpoint, and then go through the rest of the journal."""
         journal, live = self._journal, self._live
-        known = journal.episodes() if journal else []
-        calls = (
-            ([known[number] for number in numbers], steps, batch)
-            for numbers, steps, batch in (journal.calls() if journal else ())
-        )
-        if journal and (checkpoint := self._checkpoint(journal)):
-            self._restore(journal, calls, *checkpoint)
-        elif start:
+        calls = journal.calls() if journal else iter(())
+        if not (journal and checkpoint.restore(live, journal, calls, self._started)) and start:
             self._warm_up(start)
             self._unsaved_seconds = _CHECKPOINT_SECONDS
         for episodes, steps, batch in calls:

@@ -28,6 +28,8 @@ from csrl_jax.serving.episodes import Batch, Decisions, Endings, Episode, Outcom
 from csrl_jax.serving.programs import Observation
 from csrl_jax.serving.schema import Schema
 
+Call = tuple[Sequence[Episode], Sequence[int], Batch]
+"""Its episodes, their steps, and what it added to them."""
 MOST_COLUMNS = 900
 """The view `log` has two columns for each of the observation's, and SQLite allows 2,000."""
 _NUMBERS_AT_ONCE = 2**20
@@ -257,12 +259,6 @@ class Journal:
         numbers = [(episode.number,) for episode in episodes]
         self._db.executemany("UPDATE episodes SET finished = 1 WHERE episode = ?", numbers)
 
-    def episodes(self) -> list[Episode]:
-        """Every episode that was started, in order, as it was at its start."""
-        return [
-            Episode(*row) for row in self._db.execute("SELECT id, episode FROM episodes ORDER BY episode")
-        ]
-
     def drawn(self, numbers: Sequence[int]) -> state.Episode:
         """These episodes as the selector drew them, stacked."""
         query = "SELECT arm, offer, deployment FROM episodes WHERE episode = ?"
@@ -280,8 +276,11 @@ class Journal:
         masks = _unpacked(columns[0], len(self._schema.rules) + 1, self._schema.num_actions)
         return Observation(shaped(filled, self._schema.spec), masks), entries
 
-    def calls(self) -> Iterator[tuple[Sequence[int], Sequence[int], Batch]]:
-        """What each call added, in order: its episodes' numbers, their steps, and the batch."""
+    def calls(self) -> Iterator[Call]:
+        """What each call added, in order. An episode comes as it was at its start."""
+        known = [
+            Episode(*row) for row in self._db.execute("SELECT id, episode FROM episodes ORDER BY episode")
+        ]
         wanted: Mapping[str, str] = {
             "decisions": f"step, action, hard, masks, {self._entries}",
             "outcomes": f"step, reward, terminated, truncated, masks, {self._entries}",
@@ -295,7 +294,7 @@ class Journal:
             heapq.merge(*tables, key=lambda row: row[1]), lambda row: row[:2]
         ):
             _, _, numbers, steps, *columns = zip(*rows, strict=True)
-            yield numbers, steps, self._batch(table, columns)
+            yield [known[number] for number in numbers], steps, self._batch(table, columns)
 
     def _batch(self, table: str, columns: Sequence[Any]) -> Batch:
         if table == "endings":

@@ -77,11 +77,11 @@ def cohort(arrays: Arrays, meta: Any, live: Live, journal: Journal) -> tuple[Arr
     """A cohort had learned only from its finished episodes, and had counted them as they finished."""
     if "progress" not in meta:
         return arrays, meta
-    known, started, numbers, call = journal.episodes(), dict[Hashable, Episode](), list[int](), 0
+    started, numbers, call = dict[Hashable, Episode](), list[int](), 0
     for episodes, steps, batch in journal.calls():
         if len(numbers) >= len(arrays["rows"]):
             break
-        for episode in add(started, [known[number] for number in episodes], steps, batch):
+        for episode in add(started, episodes, steps, batch):
             numbers += [episode.number] * (0 in episode.rewards)
             episode.forget()
         call += 1
