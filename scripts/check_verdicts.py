@@ -31,7 +31,8 @@ def _show(title: str, rates: pd.DataFrame, column: str) -> None:
             " / ".join(f"{100 * share:.1f}" for share in each[column])
             for _, each in rows.groupby("selector", sort=False)
         ]
-        print(f"| {name} | {case.episodes:,} | {' / '.join(map(str, case.seeds))} | {' | '.join(cells)} |")
+        sizes = f"{rows['episodes'].iloc[0]:,} | {' / '.join(map(str, case.seeds))}"
+        print(f"| {name} | {sizes} | {' | '.join(cells)} |")
 
 
 def main(
@@ -55,7 +56,10 @@ def main(
         print(f"Simulating: {name}", file=sys.stderr)
         own_seed = zlib.crc32(f"{seed} {name}".encode())
         found = measure(CASES[name], selectors, studies=studies, runs=runs, seed=own_seed, parallel=parallel)
-        rows += [{"case": name, **each._asdict()} for each in found]
+        rows += [
+            {"case": name, "episodes": parallel * CASES[name].waves(parallel), **each._asdict()}
+            for each in found
+        ]
     rates = pd.DataFrame(rows).assign(judged=lambda frame: frame["helpful"] + frame["harmful"])
     idle = rates["case"].isin(list(NO_EFFECT))
     _show("A rule that changes nothing: % called helpful or harmful", rates[idle], "judged")

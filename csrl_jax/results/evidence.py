@@ -13,6 +13,8 @@ import numpy as np
 
 # A learner's share is taken over about this many episodes of the two, and a lead is made up over as many.
 _MEMORY = 20
+# The fewest episodes of the two learners that make a wave.
+_WAVE = 10
 _KNOTS = 10
 # Penalties on the trend's bends. A supple trend follows the noise that the selector saw, so each step
 # down this list must improve minus twice the log-likelihood by `_RELUCTANCE`.
@@ -60,19 +62,33 @@ def sides(chosen: np.ndarray, dropped_at: np.ndarray, *, rule: int, baseline: in
     return ((chosen == rule).astype(np.int8) - (chosen == baseline)) * active
 
 
-def balance(side: np.ndarray) -> np.ndarray:
-    """A weight in [0, 1] for each episode of `side: int[..., E]`, from the choices up to it alone.
+def _within_waves(side: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    """The other learner's share of each episode's wave; NaN where that is too short to rest on."""
+    changes = np.diff(terms, axis=1, prepend=np.nan) != 0
+    waves = np.cumsum(np.broadcast_to(changes.any(-1), side.shape))
+    both, lean = (np.bincount(waves, x.ravel())[waves].reshape(side.shape) for x in (side != 0, side))
+    return np.where(both >= _WAVE, (side != 0) * (1 - side * lean / np.maximum(both, 1)) / 2, np.nan)
+
+
+def balance(side: np.ndarray, terms: np.ndarray | None = None) -> np.ndarray:
+    """A weight in [0, 1] for each episode of `side: int[..., R, E]`, from choices that its return left alone.
 
     It is the other learner's recent share, less a part of the acting learner's lead in weight so far.
     Both learners thus get about the same weight in every stretch, and a trend that they share cancels.
+
+    A *wave* is a stretch of episodes that were handed out on the same `terms: float[R, E, T]`, as those of a
+    deployment are, and those that start together. Shares and returns both jump between waves, which a
+    recent share is too slow for. So within a wave the two learners get exactly the same weight.
     """
     steps = np.ascontiguousarray(np.moveaxis(side, -1, 0))
+    fixed = np.moveaxis(np.full(side.shape, np.nan) if terms is None else _within_waves(side, terms), -1, 0)
     weights = np.zeros(steps.shape, np.float32)
     lean, lead, count = np.zeros((3, *steps.shape[1:]), np.float32)
     for episode in np.flatnonzero(steps.reshape(len(steps), -1).any(1)):
         sign = steps[episode].astype(np.float32)
         acts = sign * sign
-        weights[episode] = weight = acts * (0.5 - sign * (lean / 2 + lead / _MEMORY)).clip(0, 1)
+        weight = acts * (0.5 - sign * (lean / 2 + lead / _MEMORY)).clip(0, 1)
+        weights[episode] = weight = np.where(np.isnan(fixed[episode]), weight, fixed[episode])
         lead += sign * weight
         count += acts
         lean += acts * (sign - lean) / np.minimum(count + 3, _MEMORY)

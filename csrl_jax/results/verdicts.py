@@ -67,7 +67,12 @@ def _judge(group: Group, variable: str) -> list[dict[str, Any]]:
     sides *= np.isfinite(returns)
     if "led" in group.data:  # `U` is a fair baseline only where it borrowed from no rule
         sides *= ~group.data["led"].values
-    for k, side, weights in zip(others, sides, evidence.balance(sides), strict=True):
+    terms = None
+    if _is_randomised(group):
+        terms = np.nan_to_num(group.data["probability"].values)
+    elif "deployment" in group.data and group.data["deployment"].any():
+        terms = group.data["deployment"].values[..., None]
+    for k, side, weights in zip(others, sides, evidence.balance(sides, terms), strict=True):
         shares = (
             evidence.draw_shares(group.data["probability"].values, rule=k, baseline=baseline)
             if _is_randomised(group)

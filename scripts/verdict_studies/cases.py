@@ -26,6 +26,10 @@ class Case(NamedTuple):
     gain: float | None = 0.0
     drops: bool = False
 
+    def waves(self, parallel: int) -> int:
+        """Of `parallel` episodes that start together. At least three, so that learners can improve."""
+        return max(3, -(-self.episodes // parallel))
+
 
 def _normal(rng: np.random.Generator, runs: int, time: np.ndarray) -> np.ndarray:
     return rng.standard_normal((len(time), runs, 3), np.float32)

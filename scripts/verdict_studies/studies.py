@@ -36,7 +36,7 @@ def _pools(
     case: Case, selectors: Mapping[str, Selector], runs: int, parallel: int, rng: np.random.Generator
 ) -> dict[str, tuple[evidence.Evidence, float]]:
     """Each selector's evidence from whole batches of independent runs, and the share that dropped it."""
-    waves = math.ceil(case.episodes / parallel)  # the learners improve only between them
+    waves = case.waves(parallel)  # the learners improve only between them
     time = np.linspace(0, 1, waves, dtype=np.float32).repeat(parallel)[:, None, None]
     batches: dict[str, list[evidence.Evidence]] = {name: [] for name in selectors}
     drops: dict[str, list[np.ndarray]] = {name: [] for name in selectors}
@@ -50,7 +50,7 @@ def _pools(
             drops[name].append(dropped_at[:, RULE] > 0)
             side = evidence.sides(chosen, dropped_at, rule=RULE, baseline=U)
             shares = None if drawn is None else evidence.draw_shares(drawn, rule=RULE, baseline=U)
-            batches[name].append(evidence.gather(side, evidence.balance(side), returns, shares))
+            batches[name].append(evidence.gather(side, evidence.balance(side, drawn), returns, shares))
     return {
         name: (evidence.Evidence(*map(np.concatenate, zip(*each, strict=True))), float(np.mean(drops[name])))
         for name, each in batches.items()

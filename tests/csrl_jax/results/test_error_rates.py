@@ -13,9 +13,11 @@ from scripts.verdict_studies.simulation import SELECTORS
 from scripts.verdict_studies.studies import deal, measure
 
 
-def rates(case, selectors=SELECTORS):
+def rates(case, selectors=SELECTORS, parallel=1):
     """All at one length, so that each selector is compiled once."""
-    return list(measure(case._replace(episodes=500), selectors, studies=500, runs=500, seed=0))
+    return list(
+        measure(case._replace(episodes=500), selectors, studies=500, runs=500, seed=0, parallel=parallel)
+    )
 
 
 @pytest.mark.slow
@@ -33,6 +35,16 @@ def test_a_rule_that_changes_nothing_is_seldom_judged(name):
     found = rates(NO_EFFECT[name])
     assert [each for each in found if each.helpful + each.harmful > 0.07] == []
     assert all(each.answered > 0.99 for each in found if each.seeds > 1 or each.selector == "UCB")
+
+
+@pytest.mark.parametrize(
+    "name", ["improving, little noise", "improving, 0/1, drops", "improving behind a good rule"]
+)
+def test_it_is_as_seldom_judged_when_200_episodes_start_together(name):
+    selectors = {each: SELECTORS[each] for each in ("UCB", "Randomised", "Randomised, planners")}
+    assert [
+        each for each in rates(NO_EFFECT[name], selectors, 200) if each.helpful + each.harmful > 0.07
+    ] == []
 
 
 @pytest.mark.parametrize(
