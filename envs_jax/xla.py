@@ -97,7 +97,7 @@ def one_kernel(function: Callable[..., T], *, may_ignore_arrays: bool = False) -
         if plain.value:
             return function(*args)
         traced, shape = jax.make_jaxpr(function, return_shape=True)(*args)
-        if not _fits_one_kernel(traced):
+        if not _fits_one_kernel(traced) or 0 in map(jnp.size, jax.tree.leaves((traced.consts, args))):
             return function(*args)
 
         @jax.jit

@@ -61,6 +61,8 @@ def unpack(words: Array, size: int) -> Array:
 
 def rank(mask: Array) -> Array:
     """`bool[N] -> int[N]`: how many entries before each are true."""
+    if len(mask) <= 8:  # unlike a cumulative sum, this is fused with its neighbours
+        return (mask & jnp.tri(len(mask), k=-1, dtype=bool)).sum(-1, dtype=jnp.int32)
     return jnp.cumsum(mask, dtype=jnp.int32) - mask
 
 

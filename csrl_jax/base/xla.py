@@ -16,6 +16,7 @@ from jax import lax
 from jax.experimental.compilation_cache import compilation_cache
 from jax.extend.core import JaxprEqn, Literal
 from jax.extend.mlir import deserialize_portable_artifact, serialize_portable_artifact
+from jax.extend.random import threefry_prng_impl
 from jax.interpreters import mlir
 from jaxlib.mlir.dialects import stablehlo
 from jaxlib.mlir.passmanager import PassManager
@@ -26,7 +27,7 @@ from envs_jax.xla import CONTEXTS, barrier, by_platform, one_kernel, plain
 if TYPE_CHECKING:
     from jax.extend.core import ClosedJaxpr, Jaxpr
 
-__all__ = ["JaxprEqn", "barrier", "by_platform", "plain"]
+__all__ = ["JaxprEqn", "barrier", "by_platform", "one_kernel", "plain", "threefry_prng_impl"]
 
 T = TypeVar("T")
 R = TypeVar("R")

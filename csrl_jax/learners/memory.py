@@ -10,6 +10,7 @@ from chex import ArrayTree
 from jax import Array, lax
 
 from csrl_jax.base.control import like
+from csrl_jax.base.masks import leading
 
 Store = TypeVar("Store")
 
@@ -59,6 +60,15 @@ class Transition(NamedTuple):
     next_allowed: Array
     gap: Array | int = 1
 
+    def cleaned(self) -> "Transition":
+        """Nothing is bootstrapped from a terminal state, but zero times its NaN would be NaN."""
+
+        def needed(x: Array) -> Array:
+            inexact = jnp.issubdtype(x.dtype, jnp.inexact)
+            return jnp.where(self.terminated & ~jnp.isfinite(x), 0, x) if inexact else x
+
+        return self._replace(next_obs=jax.tree.map(needed, self.next_obs))
+
 
 class Memory(Protocol[Store]):
     """A run's one store of experience: a replay buffer, or a model's statistics.
@@ -84,6 +94,14 @@ class Memory(Protocol[Store]):
         if len(keep) == 1:
             return add(store, jax.tree.map(lambda x: x[0], given))[0]
         return lax.scan(add, store, given)[0]
+
+    def add_by_slot(self, store: Store, transitions: Transition, keep: Array, places: Array) -> Store:
+        """`add_all` for a step of N slots, as they are: last moves go first, and none is `cleaned` yet.
+
+        Each that is kept follows `places: int[N]` of the others. Override it only to spare a copy.
+        """
+        given, order = (jax.vmap(Transition.cleaned)(transitions), keep), leading(transitions.last)
+        return self.add_all(store, *jax.tree.map(lambda x: x.at[order].get(mode="promise_in_bounds"), given))
 
     @abstractmethod
     def ready(self, store: Store) -> Array:

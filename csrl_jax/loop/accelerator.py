@@ -182,7 +182,7 @@ class _Chunk:
         *after, store = simulator.step(policy, *before, state.store, state.steps, moves)
         if simulator.algorithm.plans:  # its tables are written first, or the old states would be copied
             moves, store = xla.barrier((moves, store))
-        episodes, worlds = select(moves, tuple(after), before)
+        episodes, worlds = select(moves, tuple(after), before) if len(moves) == 1 else after
         slots, steps = (
             slots._replace(episodes=episodes, worlds=worlds),
             state.steps + moves.sum(dtype=jnp.int32),

@@ -23,7 +23,7 @@ from jax import Array, lax
 from csrl_jax import deployment
 from csrl_jax.base.control import each, first, like, stack_of_one, take
 from csrl_jax.base.keys import Stream, stream_key
-from csrl_jax.base.masks import leading, rank
+from csrl_jax.base.masks import rank
 from csrl_jax.deployment import Deployment
 from csrl_jax.learners import native
 from csrl_jax.learners.memory import Memory, Shapes, Transition
@@ -133,14 +133,12 @@ class Algorithm:
         """
         if len(keep) == 1:
             episode, transition = self._absorb(*first((episodes, moves)), steps)
-            return like(self.memory.add(store, transition, keep[0]), store), stack_of_one(episode)
+            return like(self.memory.add(store, transition.cleaned(), keep[0]), store), stack_of_one(episode)
         places = jnp.where(
             moves.last, rank(keep & moves.last), (keep & moves.last).sum() + rank(keep & ~moves.last)
         )
         episodes, transitions = jax.vmap(self._absorb)(episodes, moves, steps + places.astype(jnp.int32))
-        order = leading(moves.last)
-        in_order = jax.tree.map(lambda x: x.at[order].get(mode="promise_in_bounds"), (transitions, keep))
-        return like(self.memory.add_all(store, *in_order), store), episodes
+        return like(self.memory.add_by_slot(store, transitions, keep, places), store), episodes
 
     def learn(self, device: Device, state: State, now: Array, bursts: Array | int) -> State:
         """If `now`, make up to `bursts` of those that are owed, for the active learners with a choice."""
@@ -364,18 +362,12 @@ class Algorithm:
     def _absorb(self, episode: Episode, move: Move, place: Array) -> tuple[Episode, Transition]:
         """The episode after its move, and the transition, which follows `place` others of the run."""
         before, choice, reward, terminated, last, after = move
-
-        def needed(x: Array) -> Array:
-            """Nothing is bootstrapped from a terminal state, but zero times its NaN would be NaN."""
-            inexact = jnp.issubdtype(x.dtype, jnp.inexact)
-            return jnp.where(terminated & ~jnp.isfinite(x), 0, x) if inexact else x
-
         transition = Transition(
             step=episode.steps,
             obs=self.problem.perceive(before.obs),
             action=choice.action,
             reward=self.problem.shaped(reward),
-            next_obs=jax.tree.map(needed, self.problem.perceive(after.obs)),
+            next_obs=self.problem.perceive(after.obs),
             terminated=terminated,
             last=last,
             shared=lax.dynamic_index_in_dim(before.allowed, choice.action, axis=1, keepdims=False),

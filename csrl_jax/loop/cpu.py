@@ -4,14 +4,16 @@ A round is: learn if it is time, then step until an episode ends or the next upd
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from chex import ArrayTree
 from jax import Array, lax
 
-from csrl_jax.base.control import first, put, select, stack_of_one, take
+from csrl_jax.base.control import first, put, stack_of_one, take
 from csrl_jax.base.masks import leading
+from csrl_jax.base.retuning import retuned
 from csrl_jax.base.xla import as_one_kernel
 from csrl_jax.learners.protocol import Learner, update_in_stack
 from csrl_jax.loop.algorithm import Algorithm, Batches
@@ -49,12 +51,12 @@ class Core:
         return lax.fori_loop(start, start + count, turn, (carry, out))
 
     def update(self, due: Array, function: Callable[[T], T], stack: T) -> T:
-        order = leading(due)
+        order, count = leading(due), due.sum()
 
         def one(i: Array, stack: T) -> T:
             return put(stack, order[i], function(take(stack, order[i])))
 
-        return lax.fori_loop(0, due.sum(), one, stack)
+        return as_one_kernel(lambda stack: lax.fori_loop(0, count, one, stack))(stack)
 
     def train(self, learner: Learner, due: Array, batches: Batches, learners: Learners) -> Learners:
         def update(k: Array, old: Learners) -> Learners:
@@ -93,6 +95,7 @@ def _round(simulator: Simulator, state: State, goal: Array) -> State:
 
     # With an axis of length 1 on its results, XLA would repeat the environment's step for each of them.
     bare, stacked = (first, stack_of_one) if size == 1 else (lambda x: x,) * 2
+    step = partial(simulator.step, policy) if size == 1 else retuned(partial(simulator.step, policy))
 
     def goes_on(worlds: World, left: Array) -> Array:
         stops = worlds.last | simulator.stuck(worlds)
@@ -103,9 +106,8 @@ def _round(simulator: Simulator, state: State, goal: Array) -> State:
     def tick(carry: _Stepping) -> _Stepping:
         (episodes, worlds), (store, steps, left) = stacked(carry[:2]), carry[2:]
         live = jnp.ones(1, bool) if wanted is None else wanted
-        after = simulator.step(policy, episodes, worlds, store, steps, live)
-        episodes, worlds = after[:2] if wanted is None else select(wanted, after[:2], (episodes, worlds))
-        return *bare((episodes, worlds)), after[2], steps + each, goes_on(worlds, left - 1)
+        episodes, worlds, store = step(episodes, worlds, store, steps, live)
+        return *bare((episodes, worlds)), store, steps + each, goes_on(worlds, left - 1)
 
     play = _compiled(simulator)(lambda carry: lax.while_loop(lambda carry: carry[-1] > 0, tick, carry))
     *after, store, steps, _ = play(
@@ -136,7 +138,7 @@ def run(simulator: Simulator, state: State, goal: Array, rounds: Array) -> tuple
             (state, left),
         )
         if simulator.parallel > 1:
-            state, log = simulator.follow_all(CORE, state, log, before)
+            state, log = simulator.follow_all(CORE, state, log, before, as_one_kernel)
             return state, left, log
         policy, ended = simulator.policy(state), state.slots.worlds.last[0] & (state.status == Status.HEALTHY)
         bandit, slots, row = CORE.when(

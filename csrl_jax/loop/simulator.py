@@ -17,6 +17,7 @@ from jax import Array, lax
 from csrl_jax.base.control import each, first, like, put, select, stack_of_one, take
 from csrl_jax.base.keys import Stream
 from csrl_jax.base.masks import rank
+from csrl_jax.base.retuning import once
 from csrl_jax.base.rows import RowFormat
 from csrl_jax.learners.protocol import actor_of
 from csrl_jax.loop.algorithm import Algorithm, Device, Policy
@@ -92,13 +93,20 @@ class Simulator:
     def step(
         self, policy: Policy, episodes: Episode, worlds: World, store: ArrayTree, steps: Array, live: Array
     ) -> tuple[Episode, World, ArrayTree]:
-        """Act once in every slot, and share the transitions of the `live` ones. The others' are junk."""
+        """Act once in every slot, and share the transitions of the `live` ones.
+
+        The others stay as they were, unless there is only one slot: it then holds junk.
+        """
         numbers = steps + rank(live) if self.parallel > 1 else steps[None]
         choices = policy(episodes, worlds.seen, numbers)[0]
+        choices = once(choices) if self.parallel > 1 else choices
         after, rewards = each(self._move, worlds.env_state, choices.action, numbers)
+        if self.parallel > 1:
+            rewards, terminated, last = once((rewards, after.terminated, after.last))
+            after = select(live, after._replace(terminated=terminated, last=last), worlds)
         moves = Move(worlds.seen, choices, rewards, after.terminated, after.last, after.seen)
-        store, episodes = self.algorithm.share(store, steps, episodes, moves, live)
-        return episodes, after, store
+        store, absorbed = self.algorithm.share(store, steps, episodes, moves, live)
+        return select(live, absorbed, episodes) if self.parallel > 1 else absorbed, after, store
 
     def stuck(self, worlds: World) -> Array:
         """`bool[N]`: the hard mask leaves no action. It is never widened, so the run stops."""
@@ -133,7 +141,14 @@ class Simulator:
         worlds = each(self._reset, episodes.number, slots.worlds)
         return like(bandit, state.bandit), slots._replace(episodes=episodes, worlds=worlds), row
 
-    def follow_all(self, device: Device, state: State, log: Array, before: Array) -> tuple[State, Array]:
+    def follow_all(
+        self,
+        device: Device,
+        state: State,
+        log: Array,
+        before: Array,
+        compiled: Callable[[Any], Any] = lambda f: f,
+    ) -> tuple[State, Array]:
         """Count what can be counted, and start episodes where others ended. `log` starts after `before`."""
         algorithm, slots, started = self.algorithm, state.slots, state.bandit.started
         ended, episodes = slots.worlds.last & (state.status == Status.HEALTHY), slots.episodes
@@ -156,13 +171,17 @@ class Simulator:
             kept, row = self._row(device, valued, algorithm.record(state, bandit, after, episode, delta))
             return like((after, kept.value, kept.valued_plan), carry), row
 
-        carry = state.bandit, slots.value, slots.valued_plan
-        (bandit, value, plan), log = device.scan(count, carry, log, state.bandit.episodes - before, countable)
+        def judge(log: Array) -> tuple[Bandit, Array, Array, Array, Episode]:
+            carry, at = (state.bandit, slots.value, slots.valued_plan), state.bandit.episodes - before
+            (bandit, value, plan), log = device.scan(count, carry, log, at, countable)
+            renewed = algorithm.renew(device, bandit, started - self.parallel + free, information)
+            bandit, new = algorithm.select_all(
+                device, select(free > 0, renewed, bandit), started, free, self.parallel
+            )
+            return bandit, value, plan, log, new
+
         free, information = ended.sum(dtype=jnp.int32), algorithm.information(state.store, state.steps)
-        bandit = select(
-            free > 0, algorithm.renew(device, bandit, started - self.parallel + free, information), bandit
-        )
-        bandit, new = algorithm.select_all(device, bandit, started, free, self.parallel)
+        bandit, value, plan, log, new = compiled(judge)(log)
         episodes = select(ended, jax.tree.map(lambda x: x[rank(ended)], new), slots.episodes)
         _, worlds = device.update(ended, lambda x: (x[0], self._reset(*x)), (episodes.number, slots.worlds))
         return state._replace(bandit=bandit, slots=Slots(episodes, worlds, finished, value, plan)), log

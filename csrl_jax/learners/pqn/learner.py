@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from csrl_jax.base.control import select, take
 from csrl_jax.base.errors import InputError, check_count, check_number, check_positive
-from csrl_jax.base.masks import masked_argmax, pick
+from csrl_jax.base.masks import masked_argmax, pick, rank
 from csrl_jax.learners import network
 from csrl_jax.learners.auto.scales import ValueScale
 from csrl_jax.learners.deep import common, optimizer
@@ -166,9 +166,13 @@ class PQN(SharedLearner):
 
     def act(self, key: Array, state: Actor, obs: ArrayTree, allowed: Array) -> Choice:
         (q, best), (early, near) = self._consider(state, obs, allowed), self._exploration(state, allowed)
-        noise = jax.random.uniform(key, (len(q) + 1,), jnp.float32)
-        explored = masked_argmax(noise[:-1], jnp.where(noise[-1] < early, near, allowed))
-        action = jnp.where(noise[-1] < early + self.epsilon_floor, explored, best)
+        # One draw serves twice: its size says whether to explore, and its remainder with which action.
+        bits, actions = jax.random.bits(key, dtype=jnp.uint32), jnp.arange(len(q), dtype=jnp.int32)
+        chance = (bits >> 8) * jnp.float32(2**-24)
+        usual = jnp.where(chance < early + self.epsilon_floor, allowed, actions == best)
+        among = jnp.where(chance < early, near, usual)
+        place = (bits % among.sum(dtype=jnp.uint32)).astype(jnp.int32)
+        action = jnp.sum(actions, where=among & (rank(among) == place), dtype=jnp.int32)
         values = state.values.centre + state.values.spread * q
         return Choice(action, pick(values, action), self.gamma * pick(values, best))
 
@@ -179,7 +183,7 @@ class PQN(SharedLearner):
         self, due: Array | bool, key: Array, state: PQNState, rollout: Rollout
     ) -> tuple[PQNState, Report]:
         steps, (centre, spread) = rollout.steps, state.values
-        outputs = self._outputs(state.network.params, rollout.next_obs, rollout.rows)
+        outputs = self._outputs(state.network.params, rollout.table, steps.next_obs)
         values = centre + spread * outputs.reshape(steps.next_allowed.shape)
         targets = lambda_returns(steps, values, gamma=self.gamma, td_lambda=self.td_lambda)
         trains = steps.shared & rollout.due
@@ -188,12 +192,9 @@ class PQN(SharedLearner):
             state = _rescaled(state, targets, trains, largest, due)
 
         centre, spread = state.values
-        count, keys = self.rollout // self.batch_size, jax.random.split(key, self.epochs)
-        batches = jax.vmap(lambda key: shuffled(key, count, self.batch_size))(keys)
+        batches = shuffled(key, self.epochs, self.rollout // self.batch_size, self.batch_size)
         goals = (targets - centre) / jnp.where(spread > 0, spread, 1)
-        lesson = Lesson(
-            rollout.obs, rollout.rows, batches.reshape(-1, self.batch_size), steps.action, goals, trains
-        )
+        lesson = Lesson(rollout.table, steps.obs, batches, steps.action, goals, trains)
         trained, losses = self._fit(due & (spread > 0), state.network, lesson)
         counts = jnp.maximum(trains.sum(0), 1)
         report = Report(losses / (self.epochs * counts), jnp.sum(targets / counts, 0, where=trains))

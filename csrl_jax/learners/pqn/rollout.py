@@ -1,26 +1,32 @@
 """The steps that have not been learned from yet, and their lambda-returns."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from chex import ArrayTree
 from jax import Array, lax
 
+from csrl_jax.base import xla
 from csrl_jax.base.masks import rank
 from csrl_jax.learners.memory import Shapes, Transition
 from csrl_jax.learners.replay import Appending
 
+T = TypeVar("T")
+
 
 class Steps(NamedTuple):
-    """Transitions without their observations.
+    """Transitions whose observations are kept apart.
 
     Attributes:
+        obs, next_obs: rows of the table of observations.
         ends: nothing is bootstrapped.
-        gap: as in `Transition`, but 0 for an episode's first.
+        gap: as in `Transition`, but 0 unless the episode's previous step is in the same rollout.
     """
 
+    obs: Array
+    next_obs: Array
     action: Array
     reward: Array
     ends: Array
@@ -30,21 +36,21 @@ class Steps(NamedTuple):
 
 
 class Queue(NamedTuple):
-    """A ring, in which the `waiting` rows from `start` have not been learned from."""
+    """A ring of C `steps`, in which the `waiting` ones from `start` have not been learned from.
 
-    obs: ArrayTree
-    next_obs: ArrayTree
+    The `table` has each step's next observation, and then C rows for the observations that are not those.
+    """
+
+    table: ArrayTree
     steps: Steps
     start: Array
     waiting: Array
 
 
 class Rollout(NamedTuple):
-    """R `steps` in the order in which they came. Their observations are the ring's `rows: int[R]`."""
+    """R `steps` in the order in which they came, for the heads that are `due: bool[K]`."""
 
-    obs: ArrayTree
-    next_obs: ArrayTree
-    rows: Array
+    table: ArrayTree
     steps: Steps
     due: Array
 
@@ -65,22 +71,39 @@ class Rollouts(Appending[Queue]):
 
     def init(self) -> Queue:
         size, heads, zero = self.capacity, self.shapes.num_learners, jnp.int32(0)
-        obs = jax.tree.map(lambda x: jnp.zeros((size, *x.shape), x.dtype), self.shapes.obs)
-        scalars = (jnp.zeros(size, kind) for kind in (jnp.int32, jnp.float32, bool, jnp.int32))
+        table = jax.tree.map(lambda x: jnp.zeros((2 * size, *x.shape), x.dtype), self.shapes.obs)
+        scalars = (jnp.zeros(size, kind) for kind in (*[jnp.int32] * 3, jnp.float32, bool, jnp.int32))
         masks = jnp.zeros((size, heads), bool), jnp.zeros((size, heads, self.shapes.num_actions), bool)
-        return Queue(obs, obs, Steps(*scalars, *masks), zero, zero)
+        return Queue(table, Steps(*scalars, *masks), zero, zero)
 
-    def _append(self, store: Queue, t: Transition, keep: Array) -> Queue:
+    def _append(self, store: Queue, transitions: Transition, keep: Array) -> Queue:
+        return self.add_by_slot(store, transitions, keep, rank(keep))
+
+    def add_by_slot(self, store: Queue, transitions: Transition, keep: Array, places: Array) -> Queue:
+        t, size, behind = transitions, self.capacity, store.waiting + places
+        rows, gap = (store.start + behind) % size, jnp.where(t.step > 0, t.gap, 0)
+        gap = jnp.where(gap <= behind % self.size, gap, 0)
+        # A simulator's step starts from the observation that the last one gave. A caller's need not.
+        known = (gap > 0) & (self.shapes.parallel is not None)
+        own = jnp.where(known, (rows - gap) % size, size + rows)
         # Where the hard mask leaves no action, a target has no legal value to bootstrap from.
-        ends, gap = t.terminated | ~t.next_allowed[:, 0].any(-1), jnp.where(t.step > 0, t.gap, 0)
-        new = t.obs, t.next_obs, Steps(t.action, t.reward, ends, gap, t.shared, t.next_allowed)
-        rows = jnp.where(keep, (store.start + store.waiting + rank(keep)) % self.capacity, self.capacity)
-        held = jax.tree.map(lambda x, y: x.at[rows].set(y.astype(x.dtype), mode="drop"), store[:3], new)
-        waiting = store.waiting + keep.sum(dtype=jnp.int32)
-        # Steps are pushed out only while no restriction has a choice to learn.
-        return self._without(Queue(*held, store.start, waiting), jnp.maximum(waiting - self.capacity, 0))
+        ends = t.terminated | ~t.next_allowed[:, 0].any(-1)
+        steps = Steps(own, rows, t.action, t.reward, ends, gap, t.shared, t.next_allowed)
 
-    def _without(self, store: Queue, oldest: Array) -> Queue:
+        def written(held: T, where: Array, new: T, wanted: Array) -> T:
+            where = jnp.where(wanted, where, 2 * size)
+            return jax.tree.map(lambda x, y: x.at[where].set(y.astype(x.dtype), mode="drop"), held, new)
+
+        table = written(written(store.table, own, t.obs, keep & ~known), rows, t.next_obs, keep)
+        waiting = store.waiting + keep.sum(dtype=jnp.int32)
+        # Rollouts are pushed out only while no restriction has a choice to learn.
+        lost = jnp.maximum(waiting - size + self.size - 1, 0) // self.size
+        return self._without(
+            Queue(table, written(store.steps, rows, steps, keep), store.start, waiting), lost
+        )
+
+    def _without(self, store: Queue, rollouts: Array) -> Queue:
+        oldest = rollouts * jnp.int32(self.size)
         return store._replace(start=(store.start + oldest) % self.capacity, waiting=store.waiting - oldest)
 
     def ready(self, store: Queue) -> Array:
@@ -88,13 +111,13 @@ class Rollouts(Appending[Queue]):
 
     def sample(self, key: Array, store: Queue, k: Array) -> Rollout:
         rows = (store.start + jnp.arange(self.size, dtype=jnp.int32)) % self.capacity
-        return Rollout(store.obs, store.next_obs, rows, at(store.steps, rows), k)
+        return Rollout(store.table, at(store.steps, rows), k)
 
     def take_feedback(self, store: Queue, feedback: tuple[()], due: Array) -> Queue:
-        return self._without(store, due.any() * jnp.int32(self.size))
+        return self._without(store, due.any())
 
 
-def at(tree: ArrayTree, rows: Array) -> ArrayTree:
+def at(tree: T, rows: Array) -> T:
     return jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), tree)
 
 
@@ -105,7 +128,7 @@ def lambda_returns(steps: Steps, values: Array, *, gamma: float, td_lambda: floa
     """
     size = len(values)
     here = jnp.arange(size, dtype=jnp.int32)
-    before = jnp.where((steps.gap > 0) & (steps.gap <= here), here - steps.gap, size)
+    before = jnp.where(steps.gap > 0, here - steps.gap, size)
     after = here.at[before].set(here, mode="drop")
     goes_on = ~steps.ends[:, None]
     trace = jnp.where(goes_on & (after != here)[:, None] & at(steps.shared, after), td_lambda, 0.0)
@@ -120,13 +143,19 @@ def lambda_returns(steps: Steps, values: Array, *, gamma: float, td_lambda: floa
     return lax.fori_loop(0, (size - 1).bit_length(), doubled, first)[0]
 
 
-def shuffled(key: Array, batches: int, size: int) -> Array:
-    """The numbers below `batches * size` in a random order, as `int[batches, size]`.
+def shuffled(key: Array, epochs: int, batches: int, size: int) -> Array:
+    """For each epoch, the numbers below `batches * size` in a random order: `int[epochs * batches, size]`.
 
-    It turns each column of that table, each row and each column again, since sorting is slow.
+    It turns each column of an epoch's table, each row and each column again, since sorting is slow.
     """
-    turns = jax.random.randint(key, (3, max(batches, size)), 0, batches * size, jnp.int32)
-    row, column = jnp.indices((batches, size), jnp.int32)
-    row = (row + at(turns[0], column)) % batches
-    column = (column + at(turns[1], row)) % size
-    return (row + at(turns[2], column)) % batches * size + column
+
+    def table(turns: Array) -> Array:
+        row, column = jnp.indices((batches, size), jnp.uint32)
+        row = (row + at(turns[0], column)) % batches
+        column = (column + at(turns[1], row)) % size
+        return (row + at(turns[2], column)) % batches * size + column
+
+    # In a kernel of their own, the turns are not drawn again for each use.
+    shape = epochs, 3, max(batches, size)
+    turns = xla.as_one_kernel(lambda key: jax.random.bits(key, shape, jnp.uint32) >> 1)(key)
+    return jax.vmap(table)(turns).reshape(-1, size).astype(jnp.int32)

@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "products.h"
@@ -110,7 +111,7 @@ class Pass {
         columns_(Padded(batch)),
         inputs_(shape.front().inputs),
         own_(batch, inputs_, scratch),
-        by_input_(batch, inputs_, scratch),
+        by_input_{scratch.Floats(inputs_ * Padded(shape.front().outputs)), Padded(shape.front().outputs)},
         lines_(scratch.Array<Line>(batch)),
         gathered_(scratch.Floats(batch * inputs_)),
         ones_(scratch.Floats(batch)) {
@@ -147,7 +148,6 @@ class Pass {
       const Index example = picked != nullptr ? picked[b] : b;
       if (sparse_) {
         lines_[b] = examples.Entries(example);
-        __builtin_prefetch(lines_[b].first);
       } else {
         std::copy_n(examples.Row(example), inputs_, gathered_ + b * inputs_);
       }
@@ -200,21 +200,19 @@ class Pass {
       const float one = 1;
       Multiply({&one, 0, 0}, by_example, {band_, by_example.stride}, 1, by_example.stride, batch_);
       take(i, kBias, 0, band_, layer.outputs);
+      const bool sparse = i == 0 && sparse_;
+      if (sparse) SpreadRows(by_example);
       const Index band = band_size_ / by_example.stride / kTileRows * kTileRows;
-      if (i == 0 && sparse_) by_input_.Set(lines_);
       for (Index row = 0; row < layer.inputs; row += band) {
         const Index rows = std::min(band, layer.inputs - row);
-        if (i == 0 && sparse_) {
-          for (Index r = 0; r < rows; ++r) {
-            Combine(by_input_.Of(row + r), by_example_, by_example.stride, nullptr,
-                    band_ + r * by_example.stride, by_example.stride);
-          }
-        } else {
-          Multiply({Input(i).Row(row), columns_, 1}, by_example, {band_, by_example.stride}, rows,
+        float* const part = sparse ? by_input_.Row(row) : band_;
+        if (!sparse) {
+          Multiply({Input(i).Row(row), input_.stride, 1}, by_example, {part, by_example.stride}, rows,
                    by_example.stride, batch_);
         }
-        CloseGaps(rows, layer.outputs);
-        take(i, kKernel, row * layer.outputs, band_, rows * layer.outputs);
+        CloseGaps(part, rows, layer.outputs);
+        take(i, kKernel, row * layer.outputs, part, rows * layer.outputs);
+        if (sparse) std::fill_n(part, rows * by_example.stride, 0.0F);
       }
     }
   }
@@ -238,20 +236,27 @@ class Pass {
   // The first layer's outputs, from sparse inputs.
   void AddUpRows(const Layer& layer, bool relu) const {
     const Index width = layer.outputs;
-    for (Index b = 0; b < batch_; ++b)
+    for (Index b = 0; b < batch_; ++b) {
+      Fetch(lines_[std::min(b + 3, batch_ - 1)]);
       Combine(lines_[b], layer.parts[kKernel], width, layer.parts[kBias], by_example_ + b * width, width);
+    }
     for (Index at = 0; relu && at < batch_ * width; at += kLanes)
       Store(by_example_ + at, AtLeast(Load(by_example_ + at), Vec{}));
     Transpose(by_example_, width, stages_[0].output, batch_, width);
     ClearPadding(stages_[0].output, width);
   }
 
-  // Takes the padding out from between the band's rows.
-  void CloseGaps(Index rows, Index width) const {
+  void SpreadRows(Matrix by_example) const {
+    if (!std::exchange(cleared_, true)) std::fill_n(by_input_.data, inputs_ * by_input_.stride, 0.0F);
+    for (Index b = 0; b < batch_; ++b) Spread(lines_[b], by_example.Row(b), by_input_);
+  }
+
+  // Takes the padding out from between a band's rows.
+  static void CloseGaps(float* band, Index rows, Index width) {
     if (width == Padded(width)) return;
     for (Index row = 1; row < rows; ++row) {
       for (Index at = 0; at < width; at += kLanes)
-        Store(band_ + row * width + at, Load(band_ + row * Padded(width) + at));
+        Store(band + row * width + at, Load(band + row * Padded(width) + at));
     }
   }
 
@@ -333,7 +338,8 @@ class Pass {
   Index inputs_;
   mutable Examples own_;
   mutable bool sparse_ = false;  // Whether the batch that was fed is in `lines_`, rather than in `input_`.
-  Columns by_input_;
+  Matrix by_input_;  // The first kernel's gradient from sparse inputs, once it has been `cleared_`.
+  mutable bool cleared_ = false;
   Line* lines_;
   float* gathered_;
   float* ones_;

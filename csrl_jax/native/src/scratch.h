@@ -22,7 +22,11 @@ class Scratch {
 
   float* Floats(Index count) { return Array<float>(count); }
 
-  Matrix Rows(Index rows, Index columns) { return {Floats(rows * Padded(columns)), Padded(columns)}; }
+  // Rows that lay a large power of two apart would compete for the same few sets of the cache.
+  Matrix Rows(Index rows, Index columns) {
+    const Index stride = Padded(columns) + (Padded(columns) % 64 == 0 ? 16 : 0);
+    return {Floats(rows * stride), stride};
+  }
 
  private:
   struct alignas(Vec) Aligned {

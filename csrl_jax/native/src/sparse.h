@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <numeric>
 
 #include "products.h"
 #include "scratch.h"
@@ -17,16 +16,21 @@ struct Entry {
   float value;
 };
 
-// A row's or a column's entries that are not zero.
+// An example's inputs that are not zero.
 struct Line {
   const Entry* first;
   const Entry* last;
 };
 
+// Starts to bring a line's first entries into the cache.
+inline void Fetch(Line line) {
+  Each<6>([&](int i) { __builtin_prefetch(line.first + std::min(Index{8} * i, Index{line.last - line.first})); });
+}
+
 namespace detail {
 
 template <int Columns>
-inline void CombineTile(Line line, const float* rows, Index stride, const float* start, float* out,
+__attribute__((always_inline)) inline void CombineTile(Line line, const float* rows, Index stride, const float* start, float* out,
                         Index at) {
   Vec sums[Columns];
 #pragma GCC unroll 8
@@ -38,6 +42,17 @@ inline void CombineTile(Line line, const float* rows, Index stride, const float*
   }
 #pragma GCC unroll 8
   for (int c = 0; c < Columns; ++c) Store(out + at + c * kLanes, sums[c]);
+}
+
+template <int Columns>
+inline void SpreadTile(Line line, const float* from, Matrix rows, Index at) {
+  Vec parts[Columns];
+  Each<Columns>([&](int c) { parts[c] = Load(from + at + c * kLanes); });
+  const Matrix to{rows.data + at, rows.stride};
+  for (const Entry* entry = line.first; entry != line.last; ++entry) {
+    const Entry here = *entry;
+    Each<Columns>([&](int c) { to.At(here.at, c) += here.value * parts[c]; });
+  }
 }
 
 // A bit for each of 32 numbers that is not zero. A NaN is not.
@@ -77,6 +92,13 @@ inline void Combine(Line line, const float* rows, Index stride, const float* sta
   }
 }
 
+// rows += line.T @ from, over their whole stride.
+inline void Spread(Line line, const float* from, Matrix rows) {
+  Index at = 0;
+  for (; at + 8 * kLanes <= rows.stride; at += 8 * kLanes) detail::SpreadTile<8>(line, from, rows, at);
+  for (; at < rows.stride; at += kLanes) detail::SpreadTile<1>(line, from, rows, at);
+}
+
 // `count` examples of `width` inputs. They are also held as lines if few enough inputs are set.
 class Examples {
  public:
@@ -94,7 +116,7 @@ class Examples {
     Entry* next = entries_;
     for (Index i = 0; i < count_ && sparse_; ++i) {  // Dense inputs are given up on after a row.
       lines_[i].first = next;
-      lines_[i].last = next = List(Row(i), next);
+      lines_[i].last = next = List(Row(i), Row(std::min(i + 2, count_ - 1)), next);
       sparse_ = next - entries_ <= Allowance(i + 1);
     }
   }
@@ -112,9 +134,14 @@ class Examples {
   // With more than a quarter of the inputs set, a dense product is as fast.
   [[nodiscard]] Index Allowance(Index examples) const { return (examples + 1) * width_ / 4; }
 
-  Entry* List(const float* x, Entry* next) const {
+  // It also fetches a row that comes `later`.
+  Entry* List(const float* x, const float* later, Entry* next) const {
     const auto flags = [&](Index at) -> std::uint64_t {  // The last word may overlap the one before.
-      if (at + kWord <= width_) return detail::Flags(x + at);
+      if (at + kWord <= width_) {
+        __builtin_prefetch(later + at);
+        __builtin_prefetch(later + at + kWord / 2);
+        return detail::Flags(x + at);
+      }
       return at < width_ ? detail::Flags(x + width_ - kWord) >> (at + kWord - width_) : 0;
     };
     for (Index at = 0; at < width_; at += 2 * kWord) {
@@ -133,39 +160,6 @@ class Examples {
   const float* x_ = nullptr;
   const std::int32_t* rows_ = nullptr;
   bool sparse_ = false;
-};
-
-// The same entries by input: for each, the examples in which it is set.
-class Columns {
- public:
-  Columns(Index count, Index width, Scratch& scratch)
-      : count_(count),
-        width_(width),
-        ends_(scratch.Array<Index>(width + 1)),
-        entries_(scratch.Array<Entry>(count * width)) {}
-
-  void Set(const Line* examples) const {
-    Index* const ends = ends_ + 1;  // They hold counts, then starts, and move on to the ends.
-    Entry* const entries = entries_;
-    std::fill_n(ends_, width_ + 1, 0);
-    for (Index i = 0; i < count_; ++i) {
-      for (const Entry* entry = examples[i].first; entry != examples[i].last; ++entry) ++ends[entry->at];
-    }
-    std::exclusive_scan(ends, ends + width_, ends, Index{0});
-    for (Index i = 0; i < count_; ++i) {
-      const auto [first, last] = examples[i];
-      for (const Entry* entry = first; entry != last; ++entry)
-        entries[ends[entry->at]++] = {static_cast<std::int32_t>(i), entry->value};
-    }
-  }
-
-  [[nodiscard]] Line Of(Index input) const { return {entries_ + ends_[input], entries_ + ends_[input + 1]}; }
-
- private:
-  Index count_;
-  Index width_;
-  Index* ends_;
-  Entry* entries_;
 };
 
 }  // namespace csrl

@@ -90,8 +90,9 @@ def serve(cohort, seed, episodes, size):
         (50, {"learner": SMALL}),
         (50, {"learner": toys.DQN.replace(n_step=2), "budget": csrl.Budget(5, 400)}),
         (50, {"learner": csrl.UCRL(4, gamma=0.8, reward_width=0.1, move_width=0.1)}),
+        (50, {"learner": csrl.PQN(gamma=0.8, epsilon_steps=500, hidden=(8,), rollout=64, batch_size=32)}),
     ],
-    ids=["one", "fifty", "budget", "planner"],
+    ids=["one", "fifty", "budget", "planner", "pqn"],
 )
 def test_a_cohort_makes_the_decisions_of_a_sweep(size, settings, monkeypatch):
     monkeypatch.setenv("CSRL_JAX_NATIVE", "0")
