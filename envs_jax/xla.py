@@ -35,8 +35,9 @@ _IN_ONE_KERNEL = frozenset(_KNOWN.split())
 _SCATTERS = {"scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max"}
 _TYPES = {"bool", "float32", "float64", "key<fry>", "key<phx4>"}
 _TYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
-_SMALL_PRODUCT = 256
-"""The most entries in an operand of a product. A larger one is faster in XLA's library."""
+_SMALL_PRODUCT, _SMALL_LAYER = 256, 4096
+"""The most entries in an operand of a product, and in a matrix that one row is multiplied by. A larger one
+is faster in XLA's library."""
 
 plain = jax.make_user_context(default_value=os.environ.get("CSRL_JAX_PLAIN", "0").lower() in ("1", "true"))
 """`with plain(True):` turns the tricks off in this thread. `jax.jit` keeps the two kinds of program apart."""
@@ -64,20 +65,25 @@ def barrier(tree: T) -> T:
     return tree if plain.value else lax.optimization_barrier(tree)
 
 
-def _fits_one_kernel(jaxpr: Any) -> bool:
+def _is_small_product(left: Any, right: Any, result: Any) -> bool:
+    is_layer = left.ndim == right.ndim == 2 and left.shape[0] == result.shape[0] == 1
+    return max(left.size, right.size, result.size) <= (_SMALL_LAYER if is_layer else _SMALL_PRODUCT)
+
+
+def fits_one_kernel(jaxpr: Any) -> bool:
     """Return whether XLA is known to write every operation of `jaxpr` into a single kernel."""
     for equation in jaxpr.eqns:
         name, types = equation.primitive.name, [x.aval for x in (*equation.invars, *equation.outvars)]
         known = (
             name in _IN_ONE_KERNEL
             or (name in _SCATTERS and types[1].ndim == 1)  # a single index
-            or (name == "dot_general" and all(x.size <= _SMALL_PRODUCT for x in types))
+            or (name == "dot_general" and _is_small_product(*types))
         )
         inner = (x for x in jax.tree.leaves(list(equation.params.values())) if hasattr(x, "eqns"))
         if not (
             known
             and all(str(getattr(x, "dtype", "")) in _TYPES for x in types)
-            and all(map(_fits_one_kernel, inner))
+            and all(map(fits_one_kernel, inner))
         ):
             return False
     return True
@@ -97,7 +103,7 @@ def one_kernel(function: Callable[..., T], *, may_ignore_arrays: bool = False) -
         if plain.value:
             return function(*args)
         traced, shape = jax.make_jaxpr(function, return_shape=True)(*args)
-        if not _fits_one_kernel(traced) or 0 in map(jnp.size, jax.tree.leaves((traced.consts, args))):
+        if not fits_one_kernel(traced) or 0 in map(jnp.size, jax.tree.leaves((traced.consts, args))):
             return function(*args)
 
         @jax.jit

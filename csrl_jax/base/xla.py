@@ -22,12 +22,20 @@ from jaxlib.mlir.dialects import stablehlo
 from jaxlib.mlir.passmanager import PassManager
 
 from csrl_jax.base.control import first, like, select
-from envs_jax.xla import CONTEXTS, barrier, by_platform, one_kernel, plain
+from envs_jax.xla import CONTEXTS, barrier, by_platform, fits_one_kernel, one_kernel, plain
 
 if TYPE_CHECKING:
     from jax.extend.core import ClosedJaxpr, Jaxpr
 
-__all__ = ["JaxprEqn", "barrier", "by_platform", "one_kernel", "plain", "threefry_prng_impl"]
+__all__ = [
+    "JaxprEqn",
+    "barrier",
+    "by_platform",
+    "fits_one_kernel",
+    "one_kernel",
+    "plain",
+    "threefry_prng_impl",
+]
 
 T = TypeVar("T")
 R = TypeVar("R")

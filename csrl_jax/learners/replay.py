@@ -237,7 +237,10 @@ class Replay(RingMemory[Buffer]):
         shared, slots = transitions.shared & keep[:, None], self.slots_for(store.ring, keep)[:, None]
         heads, learners = self._slot(store.heads, _earlier(shared)), np.arange(len(store.heads))
         places = heads if len(keep) == 1 else jnp.where(shared & (slots <= self.capacity), heads, -1)
-        queues = store.queues.at[learners, places].set(slots, mode="drop", wrap_negative_indices=False)
+        if places.size == 1:  # with no scatter, a CPU can take the whole step in one kernel
+            queues = lax.dynamic_update_slice(store.queues, slots, (jnp.int32(0), places[0, 0]))
+        else:
+            queues = store.queues.at[learners, places].set(slots, mode="drop", wrap_negative_indices=False)
         ring = self._extended(store.ring, transitions, heads, keep)
         return Buffer(ring, queues, self._slot(heads[-1], shared[-1]))
 

@@ -4,9 +4,11 @@ A round is: learn if it is time, then step until an episode ends or the next upd
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from chex import ArrayTree
 from jax import Array, lax
@@ -14,7 +16,7 @@ from jax import Array, lax
 from csrl_jax.base.control import first, put, stack_of_one, take
 from csrl_jax.base.masks import leading
 from csrl_jax.base.retuning import retuned
-from csrl_jax.base.xla import as_one_kernel
+from csrl_jax.base.xla import as_one_kernel, fits_one_kernel
 from csrl_jax.learners.protocol import Learner, update_in_stack
 from csrl_jax.loop.algorithm import Algorithm, Batches
 from csrl_jax.loop.simulator import LOG_SIZE, Simulator
@@ -23,6 +25,7 @@ from csrl_jax.loop.state import Episode, Learners, State, Status, World
 T = TypeVar("T")
 Y = TypeVar("Y")
 _Stepping = tuple[Episode, World, ArrayTree, Array, Array]
+_TINY_WORLD = 64
 _LONGEST_ROUND = 4096
 """A planner's round ends after this many steps, so that an endless episode can be interrupted."""
 
@@ -35,8 +38,11 @@ def _for_each(due: Array, function: Callable[[Array, T], T], stack: T) -> T:
     return lax.fori_loop(0, rank[-1], lambda i, x: function(jnp.sum(rank <= i, dtype=jnp.int32), x), stack)
 
 
+@dataclass(frozen=True)
 class Core:
-    """The `Device` that skips."""
+    """The `Device` that skips. If the run is `tiny`, one kernel draws each batch."""
+
+    tiny: bool = False
 
     def when(self, condition: Array, function: Callable[[T], T], operand: T) -> T:
         return lax.cond(condition, function, lambda same: same, operand)
@@ -60,7 +66,7 @@ class Core:
 
     def train(self, learner: Learner, due: Array, batches: Batches, learners: Learners) -> Learners:
         def update(k: Array, old: Learners) -> Learners:
-            key, batch = batches(k)
+            key, batch = as_one_kernel(lambda _: batches(k))(()) if self.tiny else batches(k)
             states, report = update_in_stack(learner, key, old.states, k, batch)
             return Learners(states, put(old.reports, k, report))
 
@@ -83,11 +89,32 @@ def _compiled(simulator: Simulator) -> Callable[[Any], Any]:
     return as_one_kernel if traits.plans and traits.states and simulator.parallel == 1 else lambda f: f
 
 
+def _tiny(simulator: Simulator, state: State) -> Simulator | None:
+    """It with no native decisions, if a network and a world are so small that one kernel should step both."""
+    algorithm, slots = simulator.algorithm, state.slots
+    size = sum(x.size for x in jax.tree.leaves(slots.worlds))
+    if (
+        not algorithm.native
+        or simulator.parallel > 1
+        or len(algorithm.restrictions) > 1
+        or size > _TINY_WORLD
+    ):
+        return None
+    plain = replace(simulator, algorithm=replace(algorithm, native=False))
+    given = slots.episodes, slots.worlds, state.store, state.steps, jnp.ones(1, bool)
+    return (
+        plain if fits_one_kernel(jax.make_jaxpr(lambda: plain.step(plain.policy(state), *given))()) else None
+    )
+
+
 def _round(simulator: Simulator, state: State, goal: Array) -> State:
     algorithm, size, yes = simulator.algorithm, simulator.parallel, jnp.bool(True)
-    state = simulator.learn(CORE, state, goal, yes, 1 if size == 1 else bursts_owed(algorithm, state))
+    tiny = _tiny(simulator, state)
+    state = simulator.learn(
+        Core(tiny is not None), state, goal, yes, 1 if size == 1 else bursts_owed(algorithm, state)
+    )
     state = algorithm.deploy(CORE, state, yes)
-    policy, slots = simulator.policy(state), state.slots
+    policy, slots = (tiny or simulator).policy(state), state.slots
     wanted = simulator.wanted(state, goal) if size > 1 else None
     pause = _LONGEST_ROUND if algorithm.plans and size == 1 else state.next_burst - state.steps
     each = 1 if wanted is None else jnp.maximum(wanted.sum(dtype=jnp.int32), 1)
@@ -109,7 +136,8 @@ def _round(simulator: Simulator, state: State, goal: Array) -> State:
         episodes, worlds, store = step(episodes, worlds, store, steps, live)
         return *bare((episodes, worlds)), store, steps + each, goes_on(worlds, left - 1)
 
-    play = _compiled(simulator)(lambda carry: lax.while_loop(lambda carry: carry[-1] > 0, tick, carry))
+    compiled = as_one_kernel if tiny else _compiled(simulator)
+    play = compiled(lambda carry: lax.while_loop(lambda carry: carry[-1] > 0, tick, carry))
     *after, store, steps, _ = play(
         (*bare((slots.episodes, slots.worlds)), state.store, state.steps, goes_on(slots.worlds, ticks))
     )

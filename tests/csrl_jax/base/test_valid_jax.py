@@ -109,8 +109,8 @@ def test_every_operation_that_is_let_into_a_kernel_is_tried_there():
 
 @pytest.mark.slow
 def test_our_own_tasks_are_still_compiled_as_one_kernel(monkeypatch):
-    fits, answers = shared._fits_one_kernel, []
-    monkeypatch.setattr(shared, "_fits_one_kernel", lambda jaxpr: answers.append(fits(jaxpr)) or answers[-1])
+    fits, answers = shared.fits_one_kernel, []
+    monkeypatch.setattr(shared, "fits_one_kernel", lambda jaxpr: answers.append(fits(jaxpr)) or answers[-1])
     jax.clear_caches()  # what an earlier test traced would not be traced again
     for task in (recommender.task("smoke"), restricted_task("smoke")):
         request = check_request(**task.arguments)

@@ -11,7 +11,7 @@ import xarray as xr
 from flax import struct
 
 import csrl_jax as csrl
-from csrl_jax.loop import accelerator
+from csrl_jax.loop import accelerator, cpu
 from csrl_jax.loop.problem import Problem
 from csrl_jax.runner import batches, plan
 from csrl_jax.runner.program import Program
@@ -144,3 +144,14 @@ def test_a_run_moves_between_the_native_kernel_and_jax(tmp_path, monkeypatch):
     moved.policy().save(tmp_path / "policy.npz")
     with np.load(tmp_path / "policy.npz") as stored:
         assert "custom_call" not in jax.export.deserialize(bytearray(stored["program"])).mlir_module()
+
+
+def test_a_tiny_run_that_steps_in_one_kernel_has_the_numbers_of_any_other(monkeypatch):
+    tiny, found = cpu._tiny, []
+    monkeypatch.setattr(cpu, "_tiny", lambda *given: found.append(tiny(*given)) or found[-1])
+    job = {"learner": toys.DQN.replace(hidden=(32, 32)), "episodes": 40, "seeds": 1, "progress": False}
+    joined = csrl.sweep(toys.Maze(), methods=["unconstrained"], **job).data
+    monkeypatch.setattr(cpu, "_TINY_WORLD", 0)
+    apart = csrl.sweep(toys.Maze(), methods=["unconstrained"], **job).data
+    assert found[0] is not None and found[-1] is None
+    xr.testing.assert_allclose(joined, apart, rtol=1e-3, atol=1e-5)
