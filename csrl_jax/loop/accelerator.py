@@ -180,7 +180,7 @@ class _Chunk:
         moves = wanted & ~slots.worlds.last & ~(wanted & simulator.stuck(slots.worlds)).any()
         before = slots.episodes, slots.worlds
         *after, store = simulator.step(policy, *before, state.store, state.steps, moves)
-        if simulator.algorithm.plans:  # its tables are written first, or the old states would be copied
+        if simulator.algorithm.plans and len(moves) == 1:  # its tables go first, or old states are copied
             moves, store = xla.barrier((moves, store))
         episodes, worlds = select(moves, tuple(after), before) if len(moves) == 1 else after
         slots, steps = (
@@ -204,6 +204,20 @@ class _Chunk:
         bandit, slots = select(ended, following, current)
         return state._replace(bandit=bandit, slots=slots, store=store), log
 
+    def _settled(self, old: State, state: State, log: Array) -> tuple[State, Array]:
+        """`state`, with its slots' numbers written last and together. XLA would copy many of them singly."""
+        if (size := self.simulator.parallel) == 1:
+            return state, log
+        slots, steps, store, status, log = xla.barrier(
+            (state.slots, state.steps, state.store, state.status, log)
+        )
+        slots, steps = jax.tree.map(
+            lambda x, y: jnp.where(status >= Status.HEALTHY, x, y) if x.size in (1, size) else x,
+            (slots, steps),
+            (old.slots, old.steps),
+        )
+        return state._replace(slots=slots, steps=steps, store=store, status=status), log
+
     def deep_round(self, state: State, log: Array) -> tuple[State, Array]:
         """The bursts that are owed, then the steps up to the next. A run that gets there early waits."""
         simulator, algorithm = self.simulator, self.simulator.algorithm
@@ -216,7 +230,7 @@ class _Chunk:
             state = algorithm.deploy(self.device, state, live)
             policy = simulator.policy(state)
             state = self._step(state, policy, live)
-            return (state, log) if late else self._finish(state, log, policy)
+            return (state, log) if late else self._settled(carry[0], *self._finish(state, log, policy))
 
         state, log = lax.fori_loop(0, math.ceil(period / simulator.parallel), step, (self._learn(state), log))
         return self._finish(state, log, simulator.policy(state)) if late else (state, log)
@@ -227,8 +241,8 @@ class _Chunk:
         now = self.is_live(state) | simulator.is_behind(state, self.goal)
         state = algorithm.deploy(self.device, self._learn(state), now)
         policy, length = simulator.policy(state), planner_steps(algorithm.learner, simulator.parallel)
-        state = lax.fori_loop(0, length, lambda _, x: self._step(x, policy, self.is_live(x)), state)
-        return self._finish(state, log, policy)
+        after = lax.fori_loop(0, length, lambda _, x: self._step(x, policy, self.is_live(x)), state)
+        return self._settled(state, *self._finish(after, log, policy))
 
 
 def planner_steps(learner: Learner, parallel: int) -> int:

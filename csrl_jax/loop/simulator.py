@@ -24,6 +24,7 @@ from csrl_jax.loop.algorithm import Algorithm, Device, Policy
 from csrl_jax.loop.state import NEVER, Bandit, Episode, Move, Record, Seen, Slots, State, Status, World
 from csrl_jax.rules.rule import View
 from csrl_jax.selection.protocol import Draw
+from csrl_jax.selection.randomised import Randomised
 
 _Counting = tuple[Bandit, Array, Array]
 LOG_SIZE = 1024
@@ -171,9 +172,12 @@ class Simulator:
             kept, row = self._row(device, valued, algorithm.record(state, bandit, after, episode, delta))
             return like((after, kept.value, kept.valued_plan), carry), row
 
-        def judge(log: Array) -> tuple[Bandit, Array, Array, Array, Episode]:
+        def judge(log: Array) -> tuple[Bandit, Array, Array, Array, Episode | None]:
             carry, at = (state.bandit, slots.value, slots.valued_plan), state.bandit.episodes - before
             (bandit, value, plan), log = device.scan(count, carry, log, at, countable)
+            if self._has_no_choice(episodes.draw):
+                tally = bandit.tally._replace(open=bandit.tally.open + free)
+                return bandit._replace(tally=tally), value, plan, log, None
             renewed = algorithm.renew(device, bandit, started - self.parallel + free, information)
             bandit, new = algorithm.select_all(
                 device, select(free > 0, renewed, bandit), started, free, self.parallel
@@ -182,13 +186,23 @@ class Simulator:
 
         free, information = ended.sum(dtype=jnp.int32), algorithm.information(state.store, state.steps)
         bandit, value, plan, log, new = compiled(judge)(log)
-        episodes = select(ended, jax.tree.map(lambda x: x[rank(ended)], new), slots.episodes)
+        if new is None:  # each slot keeps its draw
+            new = jax.vmap(Episode.new)(started + rank(ended), episodes.draw, episodes.deployment)
+        else:
+            new = jax.tree.map(lambda x: x[rank(ended)], new)
+        episodes = select(ended, new, slots.episodes)
         _, worlds = device.update(ended, lambda x: (x[0], self._reset(*x)), (episodes.number, slots.worlds))
         return state._replace(bandit=bandit, slots=Slots(episodes, worlds, finished, value, plan)), log
 
     @property
     def _ring(self) -> int:
         return AHEAD * self.parallel if self.parallel > 1 else 0
+
+    def _has_no_choice(self, draw: Draw) -> bool:
+        """Whether all episodes have the same draw, whatever their returns."""
+        settings = self.algorithm.settings
+        known = draw.offer is None or type(settings.selector) is Randomised
+        return known and len(self.algorithm.restrictions) == 1 and settings.budget is None
 
     def _place(self, state: State) -> Callable[[Array], Array]:
         return self.place if state.copies is None else lambda k: k

@@ -10,6 +10,7 @@ import csrl_jax as csrl
 from csrl_jax.base import xla
 from csrl_jax.learners.memory import Shapes, Transition
 from csrl_jax.loop import accelerator
+from csrl_jax.loop.simulator import Simulator
 from csrl_jax.runner.program import Program
 from csrl_jax.runner.sweep import check_request
 from csrl_jax.tasks import recommender
@@ -31,7 +32,7 @@ def test_a_sweep_in_the_forms_of_a_gpu_agrees_with_one_on_a_cpu(monkeypatch):
     assert len(np.unique(found["chosen"])) == 3 and found["dropped_at"].any()
 
 
-@pytest.mark.parametrize("selector", [csrl.UCB, csrl.AdaptiveUCB, csrl.RegretBalancing, csrl.Randomised])
+@pytest.mark.parametrize("selector", [csrl.UCB, csrl.AdaptiveUCB, csrl.RegretBalancing])
 def test_a_kernel_counts_many_episodes_and_another_selects_many(selector, monkeypatch):
     fold, folds = xla.fold, []
     monkeypatch.setattr(xla, "fold", lambda *given: folds.append(given) or fold(*given))
@@ -58,3 +59,11 @@ def test_a_planner_counts_transitions_at_once_as_it_does_in_turn(linear):
     expected = jax.jit(memory.add_all)(store, *given)
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), found, expected)
     assert (found.counts - store.counts).max() > 3
+
+
+@pytest.mark.slow
+def test_a_single_restriction_needs_no_draws(monkeypatch):
+    given = {"methods": ["auto"], "learner": PLANNER, "episodes": 60, "seeds": 1, "parallel": 9}
+    found = csrl.sweep(Rooms(), **given, progress=False).data
+    monkeypatch.setattr(Simulator, "_has_no_choice", lambda *_: False)
+    xr.testing.assert_allclose(found, csrl.sweep(Rooms(), **given, progress=False).data)
