@@ -47,6 +47,7 @@ class Transition(NamedTuple):
         next_allowed: `bool[K, A]`.
         gap: how many kept transitions ago its episode's previous one was added, where 1 is the one just
             before. It means nothing at step 0.
+        note: that of a `NotedChoice`, or None.
     """
 
     step: Array
@@ -59,6 +60,7 @@ class Transition(NamedTuple):
     shared: Array
     next_allowed: Array
     gap: Array | int = 1
+    note: ArrayTree | None = None
 
     def cleaned(self) -> "Transition":
         """Nothing is bootstrapped from a terminal state, but zero times its NaN would be NaN."""

@@ -18,8 +18,9 @@ from csrl_jax.learners.deep.optimizer import NetworkState
 from csrl_jax.learners.deep.prioritized import SampleLosses, WeightedBatch
 from csrl_jax.learners.deep.rainbow import Rainbow, Weights
 from csrl_jax.learners.network import Layer, layers_of, params_of
-from csrl_jax.learners.pqn.learner import PQN, Lesson
-from csrl_jax.learners.protocol import Choice, Learner, Report, update_in_stack
+from csrl_jax.learners.pqn.learner import PQN, Actor, Lesson
+from csrl_jax.learners.pqn.rollout import Note, Rollout, at, successors
+from csrl_jax.learners.protocol import Choice, Learner, NotedChoice, Report, update_in_stack
 from csrl_jax.learners.replay import Batch, SharedBatch
 from csrl_jax.native import calls
 from csrl_jax.native.calls import Head
@@ -119,6 +120,14 @@ class NativePQN(PQN):
     def _outputs(self, layers: tuple[Layer, ...], obs: ArrayTree, rows: Array | None = None) -> Array:
         return calls.outputs(layers, common.flatten(obs), rows)
 
+    def _look_ahead(self, state: NetworkState, rollout: Rollout) -> Array:
+        """What these weights gave when the next step was decided is not worked out again."""
+        after = successors(rollout.steps)
+        noted, updates = at(rollout.notes, after)
+        known = (after != jnp.arange(len(after))) & (updates == state.updates)
+        rows = jnp.where(known, calls.NO_ROW, rollout.steps.next_obs)
+        return jnp.where(known[:, None], noted, self._outputs(state.params, rollout.table, rows))
+
     def _fit(self, due: Array, state: NetworkState, lesson: Lesson) -> tuple[NetworkState, Array]:
         one = calls.Stack(state.updates, [state.params, state.mean, state.square], ())
         settings = calls.numbers(
@@ -129,6 +138,13 @@ class NativePQN(PQN):
         stack, (losses,) = calls.train(Head.LAMBDA, *given, results=[(count,)], option=count)
         updates, (params, mean, square), _ = first(stack)
         return state._replace(params=params, mean=mean, square=square, updates=updates), losses
+
+
+class CrowdPQN(NativePQN):
+    def act(self, key: Array, state: Actor, obs: ArrayTree, allowed: Array) -> NotedChoice:  # type: ignore[override]
+        """XLA makes one call of the two."""
+        note = Note(self._outputs(state.layers, common.batch_of_one(obs))[0], state.updates)
+        return NotedChoice(*super().act(key, state, obs, allowed), note)
 
 
 _NATIVE: dict[type, type] = {
@@ -152,5 +168,5 @@ def on_kernel(learner: Learner, crowd: bool = False) -> Learner:
 
     One for a `crowd` decides under `vmap`. Rainbow's noise differs by episode, so it then stays in JAX.
     """
-    kinds = _NATIVE | {AutoDQN: CrowdAuto, Rainbow: Rainbow} if crowd else _NATIVE
+    kinds = _NATIVE | {AutoDQN: CrowdAuto, PQN: CrowdPQN, Rainbow: Rainbow} if crowd else _NATIVE
     return kinds[type(learner)](**vars(learner))

@@ -32,6 +32,15 @@ class Choice(NamedTuple):
     bootstrap: Array
 
 
+class NotedChoice(NamedTuple):
+    """A `Choice`, with what a learner worked out for it and wants back as its transition's `note`."""
+
+    action: Array
+    value: Array
+    bootstrap: Array
+    note: ArrayTree
+
+
 class Report(NamedTuple):
     """What an update says about itself. A `loss` or `q` that is not finite stops the run as diverged.
 

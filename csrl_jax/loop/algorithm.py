@@ -27,7 +27,16 @@ from csrl_jax.base.masks import rank
 from csrl_jax.deployment import Deployment
 from csrl_jax.learners import native
 from csrl_jax.learners.memory import Memory, Shapes, Transition
-from csrl_jax.learners.protocol import Choice, Learner, Report, actor_of, blank_report, can_follow, is_shared
+from csrl_jax.learners.protocol import (
+    Choice,
+    Learner,
+    NotedChoice,
+    Report,
+    actor_of,
+    blank_report,
+    can_follow,
+    is_shared,
+)
 from csrl_jax.loop.problem import Problem
 from csrl_jax.loop.state import CLOCK, Bandit, Episode, Learners, Move, Record, Seen, Settings, State, Status
 from csrl_jax.rules.sets import UNRESTRICTED, Restrictions
@@ -120,8 +129,10 @@ class Algorithm:
             actor = learner.follow(actor, favoured, take(offer.bonus, arm))
         obs, allowed = self.problem.perceive(seen.obs), take(seen.allowed, self.whose(episode.draw))
         given = self.key(Stream.ACT, number), learner.at_step(actor, episode.steps), obs, allowed
-        action, value, bootstrap = learner.act(*given)
-        choice = Choice(jnp.int32(action), jnp.float32(value), jnp.float32(bootstrap))
+        action, value, bootstrap, *note = learner.act(*given)
+        choice = (NotedChoice if note else Choice)(
+            jnp.int32(action), jnp.float32(value), jnp.float32(bootstrap), *note
+        )
         return choice, jnp.float32(learner.probabilities(*given)[choice.action])
 
     def share(
@@ -373,6 +384,7 @@ class Algorithm:
             shared=lax.dynamic_index_in_dim(before.allowed, choice.action, axis=1, keepdims=False),
             next_allowed=after.allowed,
             gap=place - episode.latest if self.shapes.interleaved else 1,
+            note=getattr(choice, "note", None),
         )
         absorbed = episode._replace(
             steps=episode.steps + 1,

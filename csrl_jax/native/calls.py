@@ -17,6 +17,7 @@ Network = Sequence[Sequence[Array | None]]
 """Each layer's kernel and bias, and the scale and shift of its LayerNorm, which the first layers may have."""
 N = TypeVar("N", bound=Network)
 E = TypeVar("E")
+NO_ROW = -1
 
 
 class Head(enum.IntEnum):
@@ -53,7 +54,7 @@ def _attributes(head: Head, network: Network, option: int) -> dict[str, np.int64
 
 
 def outputs(network: Network, x: Array, rows: Array | None = None) -> Array:
-    """The last layer's, at `x: float[B, inputs]` or at some `rows` of it.
+    """The last layer's, at `x: float[B, inputs]` or at some `rows` of it. `NO_ROW` gives zeros.
 
     Under `vmap`, it makes one call for each network.
     """

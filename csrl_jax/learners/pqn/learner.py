@@ -183,8 +183,7 @@ class PQN(SharedLearner):
         self, due: Array | bool, key: Array, state: PQNState, rollout: Rollout
     ) -> tuple[PQNState, Report]:
         steps, (centre, spread) = rollout.steps, state.values
-        outputs = self._outputs(state.network.params, rollout.table, steps.next_obs)
-        values = centre + spread * outputs.reshape(steps.next_allowed.shape)
+        values = centre + spread * self._look_ahead(state.network, rollout).reshape(steps.next_allowed.shape)
         targets = lambda_returns(steps, values, gamma=self.gamma, td_lambda=self.td_lambda)
         trains = steps.shared & rollout.due
         if self.value_scale is None:
@@ -199,6 +198,10 @@ class PQN(SharedLearner):
         counts = jnp.maximum(trains.sum(0), 1)
         report = Report(losses / (self.epochs * counts), jnp.sum(targets / counts, 0, where=trains))
         return state._replace(network=trained), report
+
+    def _look_ahead(self, state: NetworkState, rollout: Rollout) -> Array:
+        """The outputs at each step's next observation."""
+        return self._outputs(state.params, rollout.table, rollout.steps.next_obs)
 
     def _fit(self, due: Array, state: NetworkState, lesson: Lesson) -> tuple[NetworkState, Array]:
         """An update for each batch if `due`. Also gives the sum of each head's losses."""

@@ -35,14 +35,23 @@ class Steps(NamedTuple):
     next_allowed: Array
 
 
+class Note(NamedTuple):
+    """The network's `outputs: float[K * A]` at a step's observation, when it had made so many `updates`."""
+
+    outputs: Array
+    updates: Array
+
+
 class Queue(NamedTuple):
     """A ring of C `steps`, in which the `waiting` ones from `start` have not been learned from.
 
     The `table` has each step's next observation, and then C rows for the observations that are not those.
+    Only steps that come with `notes` write them. The others leave older ones, which are out of date.
     """
 
     table: ArrayTree
     steps: Steps
+    notes: Note
     start: Array
     waiting: Array
 
@@ -52,6 +61,7 @@ class Rollout(NamedTuple):
 
     table: ArrayTree
     steps: Steps
+    notes: Note
     due: Array
 
 
@@ -74,7 +84,10 @@ class Rollouts(Appending[Queue]):
         table = jax.tree.map(lambda x: jnp.zeros((2 * size, *x.shape), x.dtype), self.shapes.obs)
         scalars = (jnp.zeros(size, kind) for kind in (*[jnp.int32] * 3, jnp.float32, bool, jnp.int32))
         masks = jnp.zeros((size, heads), bool), jnp.zeros((size, heads, self.shapes.num_actions), bool)
-        return Queue(table, Steps(*scalars, *masks), zero, zero)
+        notes = Note(
+            jnp.zeros((size, heads * self.shapes.num_actions), jnp.float32), jnp.full(size, -1, jnp.int32)
+        )
+        return Queue(table, Steps(*scalars, *masks), notes, zero, zero)
 
     def _append(self, store: Queue, transitions: Transition, keep: Array) -> Queue:
         return self.add_by_slot(store, transitions, keep, rank(keep))
@@ -95,11 +108,12 @@ class Rollouts(Appending[Queue]):
             return jax.tree.map(lambda x, y: x.at[where].set(y.astype(x.dtype), mode="drop"), held, new)
 
         table = written(written(store.table, own, t.obs, keep & ~known), rows, t.next_obs, keep)
+        notes = store.notes if t.note is None else written(store.notes, rows, t.note, keep)
         waiting = store.waiting + keep.sum(dtype=jnp.int32)
         # Rollouts are pushed out only while no restriction has a choice to learn.
         lost = jnp.maximum(waiting - size + self.size - 1, 0) // self.size
         return self._without(
-            Queue(table, written(store.steps, rows, steps, keep), store.start, waiting), lost
+            Queue(table, written(store.steps, rows, steps, keep), notes, store.start, waiting), lost
         )
 
     def _without(self, store: Queue, rollouts: Array) -> Queue:
@@ -111,7 +125,7 @@ class Rollouts(Appending[Queue]):
 
     def sample(self, key: Array, store: Queue, k: Array) -> Rollout:
         rows = (store.start + jnp.arange(self.size, dtype=jnp.int32)) % self.capacity
-        return Rollout(store.table, at(store.steps, rows), k)
+        return Rollout(store.table, *at((store.steps, store.notes), rows), k)
 
     def take_feedback(self, store: Queue, feedback: tuple[()], due: Array) -> Queue:
         return self._without(store, due.any())
@@ -121,17 +135,21 @@ def at(tree: T, rows: Array) -> T:
     return jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), tree)
 
 
+def successors(steps: Steps) -> Array:
+    """`int[R]`: the place of the next step of each one's episode, or its own if the rollout has none."""
+    here = jnp.arange(len(steps.gap), dtype=jnp.int32)
+    return here.at[jnp.where(steps.gap > 0, here - steps.gap, len(here))].set(here, mode="drop")
+
+
 def lambda_returns(steps: Steps, values: Array, *, gamma: float, td_lambda: float) -> Array:
     """Peng's Q(lambda) for each head, from the next states' `values: float[R, K, A]`: `float[R, K]`.
 
     A head's trace is cut before an action that it forbids, and where its episode leaves the rollout.
     """
-    size = len(values)
-    here = jnp.arange(size, dtype=jnp.int32)
-    before = jnp.where(steps.gap > 0, here - steps.gap, size)
-    after = here.at[before].set(here, mode="drop")
-    goes_on = ~steps.ends[:, None]
-    trace = jnp.where(goes_on & (after != here)[:, None] & at(steps.shared, after), td_lambda, 0.0)
+    size, after, goes_on = len(values), successors(steps), ~steps.ends[:, None]
+    trace = jnp.where(
+        goes_on & (after != jnp.arange(size))[:, None] & at(steps.shared, after), td_lambda, 0.0
+    )
     best = jnp.where(goes_on, values.max(-1, where=steps.next_allowed, initial=-jnp.inf), 0.0)
 
     def doubled(_: int, path: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -94,11 +94,11 @@ class Call {
     return updates;
   }
 
-  // An argument of indices, each below `limit`.
-  const std::int32_t* Indices(Shape shape, Index limit, const char* need) {
+  // An argument of indices, from `least` and below `limit`.
+  const std::int32_t* Indices(Shape shape, Index limit, const char* need, Index least = 0) {
     const std::int32_t* const data = In<std::int32_t>(shape);
     const Index count = std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies<>());
-    Require(std::all_of(data, data + count, [&](std::int32_t i) { return 0 <= i && i < limit; }), need);
+    Require(std::all_of(data, data + count, [&](std::int32_t i) { return least <= i && i < limit; }), need);
     return data;
   }
 

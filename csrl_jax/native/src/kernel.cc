@@ -28,7 +28,7 @@ Index ActionsOf(const Network& means, Index atoms) {
   return outputs / atoms - 1;
 }
 
-// The last layer's outputs at some rows of a table of inputs.
+// The last layer's outputs at some rows of a table of inputs. The row -1 gives zeros.
 void ForwardRows(Call& call, const Network& network, Scratch& scratch) {
   constexpr Index kBatch = 64;
   const Index inputs = network.front().inputs;
@@ -36,20 +36,32 @@ void ForwardRows(Call& call, const Network& network, Scratch& scratch) {
   const Index held = call.Axis(1);
   const float* const x = call.In({held, inputs});
   const Index count = call.Axis(0);
-  const std::int32_t* const rows = call.Indices({count}, held, "each row to lie within the table");
+  const std::int32_t* const given = call.Indices({count}, held, "each row to lie within the table", -1);
   float* const y = call.Out({count, width});
   call.End();
-  if (count == 1) {
-    std::copy_n(ForwardRow(network, {}, nullptr, x + rows[0] * inputs, scratch), width, y);
+  if (count == 1 && given[0] >= 0) {
+    std::copy_n(ForwardRow(network, {}, nullptr, x + given[0] * inputs, scratch), width, y);
     return;
   }
   const Index size = std::min(count, kBatch);
   const Pass pass(network, size, scratch);
-  for (Index next = 0; next < count; next += size) {
-    const Index at = std::min(next, count - size);  // The last batch may overlap the one before.
-    pass.Feed(x, rows + at);
+  auto* const rows = scratch.Array<std::int32_t>(size);
+  auto* const places = scratch.Array<Index>(size);
+  std::fill_n(y, count * width, 0.0F);
+  for (Index next = 0; next < count;) {
+    Index found = 0;
+    for (; next < count && found < size; ++next) {
+      rows[found] = given[next];
+      places[found] = next;
+      found += given[next] >= 0 ? 1 : 0;
+    }
+    if (found == 0) break;
+    std::fill(rows + found, rows + size, rows[0]);
+    pass.Feed(x, rows);
     pass.Forward(network, network.size());
-    Transpose(pass.Output().data, pass.Output().stride, {y + at * width, width}, width, size);
+    for (Index b = 0; b < found; ++b) {
+      for (Index j = 0; j < width; ++j) y[places[b] * width + j] = pass.Output().Row(j)[b];
+    }
   }
 }
 

@@ -24,14 +24,15 @@ struct Line {
 
 // Starts to bring a line's first entries into the cache.
 inline void Fetch(Line line) {
-  Each<6>([&](int i) { __builtin_prefetch(line.first + std::min(Index{8} * i, Index{line.last - line.first})); });
+  Each<6>(
+      [&](int i) { __builtin_prefetch(line.first + std::min(Index{8} * i, Index{line.last - line.first})); });
 }
 
 namespace detail {
 
 template <int Columns>
-__attribute__((always_inline)) inline void CombineTile(Line line, const float* rows, Index stride, const float* start, float* out,
-                        Index at) {
+__attribute__((always_inline)) inline void CombineTile(Line line, const float* rows, Index stride,
+                                                       const float* start, float* out, Index at) {
   Vec sums[Columns];
 #pragma GCC unroll 8
   for (int c = 0; c < Columns; ++c) sums[c] = start != nullptr ? Load(start + at + c * kLanes) : Vec{};

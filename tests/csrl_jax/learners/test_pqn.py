@@ -37,7 +37,7 @@ def play(rng, slots, ticks):
             if keep[i]:
                 now[i] = None if last[i] or rng.random() < 0.05 else (step + 1, after, place)
         kept += [moves[i] for i in order]
-        given.append((Transition(*map(np.array, zip(*moves, strict=True))), keep, places))
+        given.append((Transition(*map(np.array, zip(*(x[:-1] for x in moves), strict=True))), keep, places))
     return given, kept
 
 
@@ -60,7 +60,7 @@ def test_every_step_is_in_one_rollout_and_has_its_lambda_return(slots, parallel)
 
     @jax.jit
     def take(store, values):
-        table, steps, _ = memory.sample(KEY, store, due)
+        table, steps, *_ = memory.sample(KEY, store, due)
         targets = lambda_returns(steps, values, gamma=GAMMA, td_lambda=LAMBDA)
         return memory.take_feedback(store, (), due), table[steps.obs], table[steps.next_obs], targets
 
@@ -141,10 +141,18 @@ def test_a_cohort_learns_from_all_of_a_large_day_in_any_units(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sweep_plays_many_episodes_by_default_and_each_head_learns_its_own_values():
-    given = {"methods": ["ssbas"], "selector": csrl.UCB(c=100.0), "seeds": 1, "progress": False}
-    result = csrl.sweep(Rooms(), RULES, learner=SMALL, steps=8000, budget=csrl.Budget(8, 1500), **given)
-    assert result.config["methods"]["ssbas"]["parallel"] == 2
-    assert result.config["kernel"] == {"ssbas": "native"}
-    free, good, bad = result.data["q"].squeeze()[-200:].mean("episode").values
+def test_a_sweep_is_the_same_on_both_paths_and_each_head_learns_its_own_values(monkeypatch):
+    """The kernel reuses the values of its decisions, but not those from before an update or from a copy."""
+
+    def run():
+        given = {"methods": ["ssbas"], "selector": csrl.UCB(c=100.0), "seeds": 1, "progress": False}
+        learner = SMALL.replace(rollout=100, batch_size=20)
+        return csrl.sweep(Rooms(), RULES, learner=learner, steps=5000, budget=csrl.Budget(20, 900), **given)
+
+    ours = run()
+    monkeypatch.setenv("CSRL_JAX_NATIVE", "0")
+    assert ours.config["methods"]["ssbas"]["parallel"] == 3 and ours.config["kernel"] == {"ssbas": "native"}
+    q, theirs = (x.data["q"].squeeze() for x in (ours, run()))
+    np.testing.assert_allclose(q[:300], theirs[:300], atol=1e-4)
+    free, good, bad = q[-200:].mean("episode").values
     assert min(free, good) > 0.4 and bad < 0.2

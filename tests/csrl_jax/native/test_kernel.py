@@ -242,6 +242,9 @@ def test_zeros_are_skipped_where_few_inputs_are_set():
     outputs = quickly(lambda x: calls.outputs([[kernel, np.ones(3, np.float32)]], x))
     for rows in (x, x[5:6]):
         np.testing.assert_array_equal(outputs(rows), np.tile(rows[:, 99:] + 1, 3))
+    rows = np.where(np.arange(200) % 3, np.arange(200) % 70, calls.NO_ROW)
+    some = quickly(lambda *given: calls.outputs([[kernel, np.ones(3, np.float32)]], *given))(x, rows)
+    np.testing.assert_array_equal(some[:, 0], rows + 1)
     x[:, :40] = 1
     assert np.isnan(outputs(x)).all()
 
