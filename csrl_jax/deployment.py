@@ -115,7 +115,8 @@ def is_due(budget: TracedBudget, current: Deployment, *, episodes: Array, inform
     rate = (information - current.origin[1]) / jnp.log(episodes / current.origin[0])
     gained = information - current.information
     informed = (gained > 0) & (gained * left >= rate * jnp.log(budget.episodes / episodes))
-    return (left > 0) & jnp.where(budget.follows("information") & (current.number > 1), informed, on_time)
+    has_more = (left > 0) & (episodes < budget.episodes)
+    return has_more & jnp.where(budget.follows("information") & (current.number > 1), informed, on_time)
 
 
 def following(

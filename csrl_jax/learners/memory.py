@@ -117,6 +117,10 @@ class Memory(Protocol[Store]):
         """Take in the stacked `Report.feedback` of the updates that were `due: bool[K]`."""
         return store
 
+    def abandon(self, store: Store, count: Array) -> Store:
+        """Take in that `count` of a cohort's episodes have ended with no transition that was `last`."""
+        return store
+
     def information(self, store: Store, steps: Array) -> Array:
         """What a `Budget` on the `"information"` schedule follows. It grows like a log-determinant."""
         return jnp.log1p(steps.astype(jnp.uint32).astype(jnp.float32))

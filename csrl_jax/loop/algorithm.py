@@ -38,7 +38,7 @@ from csrl_jax.learners.protocol import (
     is_shared,
 )
 from csrl_jax.loop.problem import Problem
-from csrl_jax.loop.state import CLOCK, Bandit, Episode, Learners, Move, Record, Seen, Settings, State, Status
+from csrl_jax.loop.state import Bandit, Episode, Learners, Move, Record, Seen, Settings, State, Status
 from csrl_jax.rules.sets import UNRESTRICTED, Restrictions
 from csrl_jax.selection.protocol import Draw, Selector, Situation, Tally, choose, empty_tally, with_defaults
 
@@ -297,7 +297,8 @@ class Algorithm:
             fallbacks=episode.fallbacks,
             switches=reports.switches.sum(),
             deployment=episode.deployment,
-            clock=state.steps % CLOCK,
+            clock_high=state.steps >> 16,
+            clock_low=state.steps & 0xFFFF,
             loss=reports.loss,
             q=reports.q,
             led=arm != k if offer else (),

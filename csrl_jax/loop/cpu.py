@@ -39,7 +39,7 @@ def _for_each(due: Array, function: Callable[[Array, T], T], stack: T) -> T:
 
 
 @dataclass(frozen=True)
-class Core:
+class _Skipping:
     """The `Device` that skips. If the run is `tiny`, one kernel draws each batch."""
 
     tiny: bool = False
@@ -76,7 +76,7 @@ class Core:
         return _for_each(due, lambda k, old: put(old, k, take(learners.states, k)), copies)  # type: ignore[misc]
 
 
-CORE = Core()
+CORE = _Skipping()
 
 
 def bursts_owed(algorithm: Algorithm, state: State) -> Array:
@@ -111,7 +111,7 @@ def _round(simulator: Simulator, state: State, goal: Array) -> State:
     algorithm, size, yes = simulator.algorithm, simulator.parallel, jnp.bool(True)
     tiny = _tiny(simulator, state)
     state = simulator.learn(
-        Core(tiny is not None), state, goal, yes, 1 if size == 1 else bursts_owed(algorithm, state)
+        _Skipping(tiny is not None), state, goal, yes, 1 if size == 1 else bursts_owed(algorithm, state)
     )
     state = algorithm.deploy(CORE, state, yes)
     policy, slots = (tiny or simulator).policy(state), state.slots

@@ -7,7 +7,7 @@ import numpy as np
 
 from csrl_jax.base import trees
 from csrl_jax.learners.migrations import Arrays, upgrade
-from csrl_jax.loop.state import CLOCK, NEVER, Record, Settings, State
+from csrl_jax.loop.state import NEVER, Record, Settings, State
 
 _MOVED = {
     ".bandit.calm": ".bandit.streak",
@@ -57,13 +57,13 @@ def checkpoint(arrays: Arrays, like: State, settings: Settings, decided: bool = 
             slot[_INTO_SLOT[old] + name.removeprefix(old)] = x
     steps, period = int(arrays[".steps"]), settings.learner.traits.train_every
     is_new = arrays.get(f"{made}.start") == uses.sum() and not (slot[".episodes.steps"] or decided)
-    rows = arrays["rows"] if len(arrays["rows"]) else np.empty((0, Record.width(len(uses), settings) - 1))
-    clock = np.cumsum(rows[:, Record._fields.index("length")], dtype=np.int64) % CLOCK
+    rows = arrays["rows"] if len(arrays["rows"]) else np.empty((0, Record.width(len(uses), settings) - 2))
+    clocks = np.divmod(np.cumsum(rows[:, Record._fields.index("length")], dtype=np.int64), 2**16)
     return (
         arrays
         | {f".slots{name}": np.asarray(x)[None] for name, x in slot.items()}
         | {
-            "rows": np.insert(rows.astype(np.float32), Record._fields.index("clock"), clock, axis=1),
+            "rows": np.insert(rows.astype(np.float32), Record._fields.index("clock_high"), clocks, axis=1),
             ".next_burst": np.array(-(-(steps + decided) // period) * period).astype(np.int32),
             ".bandit.tally.open": (np.arange(len(uses)) == chosen).astype(np.int32),
             f"{made}.is_new": np.array(is_new),

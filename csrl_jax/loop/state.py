@@ -17,8 +17,6 @@ from csrl_jax.selection.protocol import Draw, Selector, Tally
 from csrl_jax.selection.randomised import Randomised
 
 NEVER = np.int32(2**31 - 1)
-CLOCK = 2**24
-"""A record holds the run's steps modulo this, which float32 holds exactly."""
 
 
 class Settings(NamedTuple):
@@ -198,7 +196,8 @@ class State(NamedTuple):
 class Record(NamedTuple):
     """What is kept of an episode. `loss`, `q` and `probability` are `float[K]`; the rest are scalars.
 
-    `clock` is the run's steps when it was counted, modulo `CLOCK`. Only a random draw has the last two.
+    The two clocks are the high and low 16 bits of the run's steps when it was counted, which float32 could
+    not hold whole. Only a random draw has the last two fields.
     """
 
     raw_return: Any
@@ -211,7 +210,8 @@ class Record(NamedTuple):
     fallbacks: Any
     switches: Any
     deployment: Any
-    clock: Any
+    clock_high: Any
+    clock_low: Any
     loss: Any
     q: Any
     led: Any = ()
@@ -232,10 +232,10 @@ class Record(NamedTuple):
 
     def steps(self) -> np.ndarray:
         """`int64[E]`: the run's steps when each episode was counted, from all its records so far."""
-        played, margin = np.cumsum(self.length, dtype=np.int64), CLOCK // 16
+        played = np.cumsum(self.length, dtype=np.int64)
+        clock = (self.clock_high.astype(np.int64) << 16) + self.clock_low.astype(np.int64)
         # A cohort's clock may be a little behind, since it stores no move that lacks a next observation.
-        ahead = (self.clock.astype(np.int64) - played + margin) % CLOCK - margin
-        return np.maximum.accumulate(played + np.maximum(ahead, 0))
+        return np.maximum.accumulate(played + np.maximum((clock - played).astype(np.int32), 0))
 
     def row(self) -> Array:
         return jnp.concatenate([jnp.asarray(x).astype(jnp.float32).ravel() for x in self])

@@ -133,7 +133,11 @@ class RunDirectory:
         if arrays["rows"].shape[1:] != (Record.width(len(run.restrictions), run.settings),):
             raise InputError(f"{path} holds records of another shape than this run's. {advice}")
         state, rows = trees.from_arrays(arrays, like, path), arrays["rows"]
-        for unit, held, limit in (("episodes", len(rows), run.episodes), ("steps", state.steps, run.steps)):
+        # With several open, episodes that have been played may still be waiting to be counted.
+        played = (
+            state.bandit.started - (state.slots.episodes.steps == 0).sum() if run.parallel > 1 else len(rows)
+        )
+        for unit, held, limit in (("episodes", played, run.episodes), ("steps", state.steps, run.steps)):
             if limit is not None and held > limit:
                 raise InputError(
                     f"{self.path} already holds {held} {unit} of {run}, more than the "

@@ -183,7 +183,9 @@ class Randomised(Selector):
         )
         # Many episodes may share one offer, and must not wind up the next one's bonus.
         bonus = jnp.clip(
-            state.bonus * jnp.exp(-rate * (ahead + tolerance)), state.offer.bonus / 3, state.offer.bonus * 3
+            state.bonus * jnp.exp(-rate * (ahead + tolerance)),
+            jnp.minimum(state.offer.bonus / 3, state.bonus),
+            jnp.maximum(state.offer.bonus * 3, state.bonus),
         )
         bonus = jnp.clip(bonus, *_BONUS_RANGE)
         return state._replace(

@@ -365,5 +365,5 @@ class Agent(Core):
         closing = live.decide([slot], [slot.steps + 1], row)[0, 2] if has_future else 0.0
         self._share(row, outcome.reward, terminated, True, True, closing)
         self._decision, self._outcome, self._owes_mask = None, None, False
-        live.finish([slot], slot.number + 1)
+        live.finish([slot], slot.number + 1, renews=True)
         (self._slot,) = live.start(slot.number + 1, 1)

@@ -7,7 +7,7 @@ from pathlib import Path
 from csrl_jax.base import files
 from csrl_jax.serving import migrations
 from csrl_jax.serving.database import make_private
-from csrl_jax.serving.episodes import Episode, add
+from csrl_jax.serving.episodes import Transcript, add
 from csrl_jax.serving.journal import Call, Journal
 from csrl_jax.serving.live import Live
 
@@ -27,7 +27,7 @@ def save(live: Live, journal: Journal) -> None:
         live.tell(f"Cannot write {path}: {error.strerror}. Nothing is lost, but a restart will be slower.")
 
 
-def restore(live: Live, journal: Journal, calls: Iterator[Call], started: dict[Hashable, Episode]) -> bool:
+def restore(live: Live, journal: Journal, calls: Iterator[Call], started: dict[Hashable, Transcript]) -> bool:
     """Go on from it, if there is a whole one that is this journal's and not ahead of it.
 
     The journal's `calls` that it has learned from are then used up, and their episodes are in `started`.
@@ -51,6 +51,6 @@ def restore(live: Live, journal: Journal, calls: Iterator[Call], started: dict[H
         heard |= {each.number: len(started) for each in episodes if each.number in uncounted}
     known = list(started.values())
     for slot in live.restore(arrays, meta, path, [number for number in heard if known[number].is_complete]):
-        if slot.number in heard and not slot.is_finished:  # or the journal had failed to take its start
+        if not slot.is_finished:
             known[slot.number].slot, slot.heard = slot, heard[slot.number]
     return True

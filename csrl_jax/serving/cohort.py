@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,9 +20,9 @@ from csrl_jax.results.result import Result
 from csrl_jax.rules.rule import View
 from csrl_jax.rules.sets import Restrictions
 from csrl_jax.screening.screening import Screening
-from csrl_jax.serving import batches, checkpoint, vector
+from csrl_jax.serving import batches, checkpoint, history, vector
 from csrl_jax.serving.core import Core, guarded
-from csrl_jax.serving.episodes import Batch, Decisions, Endings, Episode, Outcomes, add
+from csrl_jax.serving.episodes import Batch, Decisions, Endings, Outcomes, Transcript, add
 from csrl_jax.serving.journal import Journal
 from csrl_jax.serving.live import Slot
 from csrl_jax.serving.programs import Observation
@@ -88,7 +88,7 @@ class Cohort(Core):
             raise InputError(
                 f"A cohort's rules may read only the observation, not {' or '.join(sorted(others))}."
             )
-        self._started, self._unsaved_seconds = dict[Hashable, Episode](), 0.0
+        self._started, self._unsaved_seconds = dict[Hashable, Transcript](), 0.0
         self._journal = None
         if journal is not None:
             rows = self._live.programs.observations
@@ -146,9 +146,11 @@ class Cohort(Core):
             raise InputError("`act` needs an observation, not None.")
         self._limits.check_states(call.obs)
         fresh = itertools.count(len(self._started))
-        episodes = [self._started.get(name) or Episode(name, next(fresh)) for name in call.ids.names]
+        episodes = [self._started.get(name) or Transcript(name, next(fresh)) for name in call.ids.names]
         steps = [each.step_to_decide(step) for each, step in zip(episodes, call.steps, strict=True)]
-        self._limits.check(episodes=next(fresh), step=max(steps))
+        count = next(fresh)
+        for extreme in {min(steps), max(steps)}:
+            self._limits.check(episodes=count, step=extreme)
         new = np.array([step == len(each.actions) for each, step in zip(episodes, steps, strict=True)])
         for i in np.flatnonzero(~new):
             episodes[i].check_repeat(steps[i], [leaf[i] for leaf in jax.tree.leaves(call.obs)], call.hard[i])
@@ -227,7 +229,7 @@ class Cohort(Core):
         """
         oldest = next((each for each in self._started.values() if not each.is_complete), None)
         live, before = self._live, oldest.wave if oldest else len(self._started)
-        rows = np.array([live.records[i] for i in np.argsort(live.numbers) if live.numbers[i] < before])
+        rows = history.in_starting_order(live.records, live.numbers, before)
         why = (
             oldest
             and f"episode {oldest.name!r} is open, and short episodes finish first. If it is over, `end` it"
@@ -280,12 +282,12 @@ class Cohort(Core):
             self.close()
             raise
 
-    def _find(self, names: Sequence[Hashable]) -> list[Episode]:
+    def _find(self, names: Sequence[Hashable]) -> list[Transcript]:
         if unknown := [name for name in names if name not in self._started]:
             raise InputError(f"There is no episode {unknown[0]!r}: `act` has never been called with that id.")
         return [self._started[name] for name in names]
 
-    def _decide(self, episodes: list[Episode], obs: Any, hard: np.ndarray) -> None:
+    def _decide(self, episodes: list[Transcript], obs: Any, hard: np.ndarray) -> None:
         live, (masks, finite) = self._live, self._reader.respond(View(obs))
         seen = Observation(obs, masks).under(hard)
         batches.refuse(episodes, ~finite, f"The observation {NOT_FINITE}")
@@ -294,33 +296,44 @@ class Cohort(Core):
             self._journal.check()
         rows, started = live.programs.observations.pack(seen), [each for each in episodes if not each.actions]
         with self._learning():
-            drawn = live.start(started[0].number, len(started)) if started else []
-            slots, steps = self._get_ready(episodes, drawn, seen, rows)
+            slots, steps = self._get_ready(
+                episodes, seen, rows, lambda numbers: live.start(numbers[0], len(numbers))
+            )
             answers = live.decide(slots, steps, rows)
-        decisions = Decisions(seen, rows, answers[:, 0].astype(np.int32), masks[:, -1])
-        if self._journal:
-            rules = [self._rules.names[slot.learner] for slot in slots]
-            notes = answers[:, -1].tolist(), rules, [self.deployments] * len(slots)
-            self._journal.add_decisions(started, live.episodes(drawn), episodes, decisions, notes)
+            decisions = Decisions(seen, rows, answers[:, 0].astype(np.int32), masks[:, -1])
+            if self._journal:
+                drawn = live.episodes([slot for slot, step in zip(slots, steps, strict=True) if not step])
+                rules = [self._rules.names[slot.learner] for slot in slots]
+                notes = answers[:, -1].tolist(), rules, [self.deployments] * len(slots)
+                try:
+                    self._journal.add_decisions(started, drawn, episodes, decisions, notes)
+                except InputError as error:
+                    raise InputError(f"{error} The cohort is now closed: make it again to go on.") from None
         self._take_in(episodes, (), decisions)
 
     def _get_ready(
-        self, episodes: Sequence[Episode], drawn: Sequence[Slot], seen: Observation, rows: np.ndarray
+        self,
+        episodes: Sequence[Transcript],
+        seen: Observation,
+        rows: np.ndarray,
+        draw: Callable[[list[int]], list[Slot]],
     ) -> tuple[list[Slot], list[int]]:
-        """Learn from all that comes before these episodes' next decisions. Gives their slots and steps."""
-        live, new, slots = self._live, iter(drawn), []
+        """Do all that comes before these episodes' next decisions. Gives their slots and steps."""
+        live, new = self._live, [each for each in episodes if not each.slot]
         live.masked |= not seen.masks[:, -1].all()
         for episode, row in zip(episodes, rows, strict=True):
-            slot = episode.slot = episode.slot or next(new)
-            slots.append(slot)
-            for move in episode.moves(row):
-                live.share(slot, *move)
-        steps = [len(episode.actions) for episode in episodes]
+            if episode.slot:
+                for move in episode.moves(row):
+                    live.share(episode.slot, *move)
+        live.renew()
+        for episode, slot in zip(new, draw([each.number for each in new]) if new else (), strict=True):
+            episode.slot = slot
+        slots, steps = [each.slot for each in episodes if each.slot], [len(each.actions) for each in episodes]
         live.learn(slots, steps)
         return slots, steps
 
     def _outcomes(
-        self, call: batches.Call, episodes: Sequence[Episode], reward: Any, terminated: Any, truncated: Any
+        self, call: batches.Call, episodes: Sequence[Transcript], reward: Any, terminated: Any, truncated: Any
     ) -> Outcomes:
         ids, size = call.ids, len(episodes)
         reward = ids.column("reward", reward, np.float32)
@@ -359,14 +372,14 @@ class Cohort(Core):
             yield
         self._unsaved_seconds += time.perf_counter() - began
 
-    def _take_in(self, episodes: Sequence[Episode], steps: Sequence[int], batch: Batch) -> None:
+    def _take_in(self, episodes: Sequence[Transcript], steps: Sequence[int], batch: Batch) -> None:
         """Add what a call has journalled."""
         with self._learning():
             self._add(episodes, steps, batch)
         if self._unsaved_seconds > _CHECKPOINT_SECONDS:
             self._save()
 
-    def _add(self, episodes: Sequence[Episode], steps: Sequence[int], batch: Batch) -> None:
+    def _add(self, episodes: Sequence[Transcript], steps: Sequence[int], batch: Batch) -> None:
         """Share the moves that are now whole, and count the episodes that are now finished."""
         live, finished, waits = self._live, add(self._started, episodes, steps, batch), False
         slots = [(episode, episode.slot) for episode in episodes if episode.slot]
@@ -401,7 +414,5 @@ class Cohort(Core):
         for episodes, steps, batch in calls:
             with self._learning():
                 if journal and isinstance(batch, Decisions):
-                    started = [each.number for each in episodes if not each.actions]
-                    drawn = live.hold(journal.drawn(started)) if started else []
-                    self._get_ready(episodes, drawn, batch.seen, batch.rows)
+                    self._get_ready(episodes, batch.seen, batch.rows, lambda x: live.hold(journal.drawn(x)))
                 self._add(episodes, steps, batch)

@@ -43,8 +43,8 @@ Batch = Decisions | Outcomes | Endings
 
 
 @dataclass(slots=True, eq=False)
-class Episode:
-    """Decisions and outcomes stay in the batches in which they came, and are held as `(batch, row)`.
+class Transcript:
+    """An episode's calls. Decisions and outcomes stay in their batches, and are held as `(batch, row)`.
 
     Attributes:
         number: how many episodes started before it.
@@ -171,11 +171,11 @@ def _row(place: tuple[Decisions | Outcomes, int]) -> np.ndarray:
 
 
 def add(
-    started: dict[Hashable, Episode],
-    episodes: Sequence[Episode],
+    started: dict[Hashable, Transcript],
+    episodes: Sequence[Transcript],
     steps: Sequence[int],
     batch: Batch,
-) -> list[Episode]:
+) -> list[Transcript]:
     """Add one call's batch to its episodes. Gives those that it finishes."""
     if isinstance(batch, Decisions):
         wave, masked = len(started), (batch.seen.masks[:, -1] != batch.hard).any(1).tolist()

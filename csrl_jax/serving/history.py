@@ -1,17 +1,36 @@
 """An agent's finished episodes in the form that a sweep gives."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from csrl_jax.loop.methods import Run
 from csrl_jax.loop.problem import Problem
-from csrl_jax.loop.state import Status
+from csrl_jax.loop.state import Record, Status
 from csrl_jax.results.collect import Collector, RunOutput, software
 from csrl_jax.results.notices import notices
 from csrl_jax.results.result import Result
 from csrl_jax.rules.check import without_example
+
+
+def in_starting_order(records: Sequence[np.ndarray], numbers: Sequence[int], before: int) -> np.ndarray:
+    """Those of a cohort's `records` whose episodes' `numbers` are below `before`.
+
+    They come in the order in which they were counted, in which an episode that was not waited for is late.
+    """
+    if not records:
+        return np.empty(0)
+    table, started, column = np.stack(records), np.array(numbers), Record._fields.index
+    chosen, dropped = table[:, column("chosen")], table[:, column("dropped")]
+    for row in np.flatnonzero(dropped).tolist():  # a rule is dropped after all its episodes that had counted
+        dropped[row] = 0
+        dropped[np.argmax(np.where(chosen == chosen[row], started, -1)[: row + 1])] = 1
+    order, clocks = np.argsort(started), slice(column("clock_high"), column("clock_low") + 1)
+    rows = table[order]
+    rows[:, clocks] = table[np.minimum.accumulate(order[::-1])[::-1], clocks]
+    return rows[: (started < before).sum()]
 
 
 def as_result(

@@ -24,11 +24,11 @@ from csrl_jax.loop import state
 from csrl_jax.loop.fingerprint import Fingerprint, refusal, shaped
 from csrl_jax.selection.protocol import Draw, Offer
 from csrl_jax.serving.database import Database
-from csrl_jax.serving.episodes import Batch, Decisions, Endings, Episode, Outcomes
+from csrl_jax.serving.episodes import Batch, Decisions, Endings, Outcomes, Transcript
 from csrl_jax.serving.programs import Observation
 from csrl_jax.serving.schema import Schema
 
-Call = tuple[Sequence[Episode], Sequence[int], Batch]
+Call = tuple[Sequence[Transcript], Sequence[int], Batch]
 """Its episodes, their steps, and what it added to them."""
 MOST_COLUMNS = 900
 """The view `log` has two columns for each of the observation's, and SQLite allows 2,000."""
@@ -199,7 +199,7 @@ class Journal:
         with self._transaction():
             pass
 
-    def _insert(self, table: str, episodes: Sequence[Episode], *columns: Any) -> None:
+    def _insert(self, table: str, episodes: Sequence[Transcript], *columns: Any) -> None:
         """A row for each episode."""
         given = [itertools.repeat(self.call + 1), [episode.number for episode in episodes], *columns]
         self._db.executemany(
@@ -217,9 +217,9 @@ class Journal:
 
     def add_decisions(
         self,
-        started: Sequence[Episode],
+        started: Sequence[Transcript],
         drawn: state.Episode,
-        episodes: Sequence[Episode],
+        episodes: Sequence[Transcript],
         batch: Decisions,
         notes: Any,
     ) -> None:
@@ -239,7 +239,7 @@ class Journal:
                 db.execute("UPDATE settings SET fingerprint = ?", [answers])
         self.unproven = False
 
-    def add_outcomes(self, episodes: Sequence[Episode], steps: Sequence[int], batch: Outcomes) -> None:
+    def add_outcomes(self, episodes: Sequence[Transcript], steps: Sequence[int], batch: Outcomes) -> None:
         finished = [
             episode
             for episode, step, last in zip(episodes, steps, batch.last, strict=True)
@@ -250,12 +250,12 @@ class Journal:
             self._insert("outcomes", episodes, steps, *signals, *self._seen_columns(batch.seen, batch.known))
             self._mark_finished(finished)
 
-    def add_endings(self, episodes: Sequence[Episode], batch: Endings) -> None:
+    def add_endings(self, episodes: Sequence[Transcript], batch: Endings) -> None:
         with self._next_call():
             self._insert("endings", episodes, batch.terminated.tolist(), itertools.repeat(time.time()))
             self._mark_finished(episodes)
 
-    def _mark_finished(self, episodes: Sequence[Episode]) -> None:
+    def _mark_finished(self, episodes: Sequence[Transcript]) -> None:
         numbers = [(episode.number,) for episode in episodes]
         self._db.executemany("UPDATE episodes SET finished = 1 WHERE episode = ?", numbers)
 
@@ -279,7 +279,7 @@ class Journal:
     def calls(self) -> Iterator[Call]:
         """What each call added, in order. An episode comes as it was at its start."""
         known = [
-            Episode(*row) for row in self._db.execute("SELECT id, episode FROM episodes ORDER BY episode")
+            Transcript(*row) for row in self._db.execute("SELECT id, episode FROM episodes ORDER BY episode")
         ]
         wanted: Mapping[str, str] = {
             "decisions": f"step, action, hard, masks, {self._entries}",

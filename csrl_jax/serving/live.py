@@ -13,6 +13,7 @@ from csrl_jax.base import trees
 from csrl_jax.base.control import like
 from csrl_jax.base.errors import SweepWarning
 from csrl_jax.learners.protocol import Learner
+from csrl_jax.loop.simulator import AHEAD
 from csrl_jax.loop.state import Episode, Record, Settings, State, Status
 from csrl_jax.results.collect import CAUSES
 from csrl_jax.rules.rule import Rule, View
@@ -25,6 +26,7 @@ _BATCH_SIZES = (1, 32, 256)
 """Of decisions. Each size is compiled once, and other batches are padded or cut up."""
 _BURSTS_AT_ONCE = 256
 _TURNOVERS, _FEW = 3, 20
+_STORED = ("masked", "decisions", "finished", "frontier", "crowd", "is_stale")
 _BY_HAND = Rule(lambda view: jnp.bool(True))
 """Marks a set as having a hard mask. The masks themselves arrive as data."""
 
@@ -38,6 +40,7 @@ class Slot:
         learner: its restriction.
         steps: its moves so far, stored or not.
         heard: how many episodes had started when it last had a decision or an outcome.
+        has_last: its memory has been given its last transition.
     """
 
     number: int
@@ -45,6 +48,7 @@ class Slot:
     learner: int
     steps: int = 0
     heard: int = 0
+    has_last: bool = False
     is_finished: bool = False
 
 
@@ -73,6 +77,8 @@ class Live:
         decisions, finished: how many have been made, and how many episodes have ended with a return.
         records, numbers: of the episodes that have been counted.
         frontier: the episodes before this one have been counted, or are no longer waited for.
+        crowd: the episodes that were open, and waited for, at the last decision.
+        is_stale: episodes have ended since the selector's offer or the deployment was last renewed.
         told: the warnings so far.
     """
 
@@ -91,11 +97,21 @@ class Live:
             learner,
         )
         self.masked, self.decisions, self.finished, self.frontier = False, 0, 0, 0
+        self.crowd, self.is_stale = 0, False
         self.records, self.numbers, self.told = list[np.ndarray](), list[int](), list[str]()
         self._ceiling = ceiling.Ceiling() if ceiling.applies(learner) else None
         self._plans, self._queue = learner.traits.plans, list[_Queued]()
         self._backlog = learner.traits.backlog
         self._take_over(programs.init(self.settings, np.empty(0)), ())
+
+    def renew(self) -> None:
+        """Before decisions, let the selector and the budget follow the episodes that have ended meanwhile.
+
+        Outcomes that are reported one by one thus spend no deployment that would never act.
+        """
+        if self.is_stale:
+            self.flush()
+            self._count((), renews=True)
 
     def start(self, first: int, count: int) -> list[Slot]:
         """Draw `count` episodes, numbered from `first`."""
@@ -125,7 +141,7 @@ class Live:
     def share(self, slot: Slot, before: np.ndarray, after: np.ndarray, signals: Signals) -> None:
         """Take in an episode's next move, between two observations' rows."""
         self._queue.append(_Queued(slot, slot.steps, before, after, signals))
-        slot.steps += 1
+        slot.steps, slot.has_last = slot.steps + 1, signals.last and signals.stored
         self._until_update -= signals.stored
         if self._backlog is not None and self._until_update <= -self._backlog:
             self.learn()
@@ -135,6 +151,8 @@ class Live:
     def learn(self, slots: Sequence[Slot] = (), steps: Sequence[int] = ()) -> bool:
         """Make any updates that are due before these episodes decide at these steps. Says whether it did."""
         starting = [slot.learner for slot, step in zip(slots, steps, strict=True) if not step] * self._plans
+        if slots:
+            self.crowd = self._open - self._passed
         crowded = bool(slots) and self._open != 1
         if not (starting or self._is_new or (self._until_update <= 0 and (crowded or not self._plans))):
             return False
@@ -171,13 +189,17 @@ class Live:
         words = np.asarray(self.programs.foresee(self.settings, self.state.acting, view, row))
         return words[None, :-4], words[-4:-1].view(np.float32), bool(words[-1])
 
-    def finish(self, slots: Sequence[Slot], started: int) -> None:
+    def finish(self, slots: Sequence[Slot], started: int, renews: bool = False) -> None:
         """These episodes have had all their moves. Count them once all that started before them have ended.
 
-        An episode is no longer waited for if, since it was last heard of, enough others have `started` to
-        replace all open ones a few times over. It then counts whenever it ends.
+        An episode is no longer waited for once enough others have `started` to replace all open ones a few
+        times over since it was last heard of, or many times over since it began. It then counts as it ends.
+        `renews` spares the next `renew` a call.
         """
         self.flush()
+        if self._plans and (count := sum(slot.steps > 0 and not slot.has_last for slot in slots)):
+            store = self.programs.abandon(self.settings, self.state.store, np.int32(count))
+            self.state = self.state._replace(store=store)
         for slot in slots:
             slot.is_finished = True
         self._ended += len(slots)
@@ -187,7 +209,7 @@ class Live:
         while self.frontier < started:
             if (oldest := self._uncounted.get(self.frontier)) and oldest.is_finished:
                 ready.append(oldest)
-            elif oldest and started - oldest.heard <= _TURNOVERS * (self._open - self._passed) + _FEW:
+            elif oldest and self._is_awaited(oldest, started):
                 break
             elif oldest:
                 self._passed += 1
@@ -195,7 +217,8 @@ class Live:
         for slot in ready:
             del self._uncounted[slot.number]
         self._ended -= len(ready)
-        self._count([slot for slot in ready if slot.steps])
+        self.is_stale = True
+        self._count([slot for slot in ready if slot.steps], renews)
 
     def flush(self) -> None:
         """Store the moves that wait."""
@@ -256,7 +279,7 @@ class Live:
             "numbers": np.array(self.numbers, np.int64),
             **trees.to_arrays(self.state._replace(slots=self.episodes(list(self._uncounted.values())))),
         }
-        counts = {name: getattr(self, name) for name in ("masked", "decisions", "finished", "frontier")}
+        counts = {name: getattr(self, name) for name in _STORED}
         return arrays, counts | {"warnings": self.told, "ceiling": self._ceiling and vars(self._ceiling)}
 
     def restore(
@@ -268,7 +291,7 @@ class Live:
             lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), self.programs.episodes.layout
         )
         state = trees.from_arrays(arrays, self.programs.spec._replace(slots=episodes), source)
-        vars(self).update({name: meta[name] for name in ("masked", "decisions", "finished", "frontier")})
+        vars(self).update({name: meta[name] for name in _STORED})
         self.records, self.numbers, self.told = (
             list(arrays["rows"]),
             arrays["numbers"].tolist(),
@@ -288,6 +311,10 @@ class Live:
     @property
     def _open(self) -> int:
         return len(self._uncounted) - self._ended
+
+    def _is_awaited(self, slot: Slot, started: int) -> bool:
+        is_heard = started - slot.heard <= _TURNOVERS * self.crowd + _FEW
+        return is_heard and started - slot.number <= AHEAD * self.crowd
 
     def _take_over(self, state: State, ended: Sequence[int], episodes: Episode | None = None) -> list[Slot]:
         self.state, self._queue, self._uncounted = state, [], dict[int, Slot]()
@@ -321,14 +348,16 @@ class Live:
         self.state = self.state._replace(store=store)
         return steps, np.array(answers)
 
-    def _count(self, slots: Sequence[Slot]) -> None:
-        size = self.programs.size
+    def _count(self, slots: Sequence[Slot], renews: bool) -> None:
+        if not (slots or renews):
+            return
+        size, self.is_stale = self.programs.size, not renews
         for at in range(0, max(len(slots), 1), size):
             rows, chunk = np.zeros((size, self.programs.episodes.width), np.uint32), slots[at : at + size]
             rows[: len(chunk)] = [slot.row for slot in chunk] or rows[:0]
-            numbers = np.array([len(chunk), at + size >= len(slots), self.finished, self.decisions]).astype(
-                np.int32
-            )
+            numbers = np.array(
+                [len(chunk), renews and at + size >= len(slots), self.finished, self.decisions]
+            ).astype(np.int32)
             bandit, status, records = self.programs.count(
                 self.settings, self._trained_rules(), self.state, numbers, rows
             )

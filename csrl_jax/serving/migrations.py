@@ -9,7 +9,7 @@ import numpy as np
 from csrl_jax.base import trees
 from csrl_jax.learners.migrations import Arrays
 from csrl_jax.loop import migrations
-from csrl_jax.serving.episodes import Episode, add
+from csrl_jax.serving.episodes import Transcript, add
 from csrl_jax.serving.journal import Journal
 from csrl_jax.serving.live import Live
 
@@ -36,6 +36,8 @@ def _run(arrays: Arrays, meta: Any, live: Live, decided: bool) -> tuple[Arrays, 
         "decisions": progress["steps"] + progress["awaiting"],
         "finished": count,
         "frontier": count,
+        "crowd": 1,
+        "is_stale": False,
         "ceiling": {name: value for name, value in ceiling.items() if name != "total"},
     }
 
@@ -77,7 +79,7 @@ def cohort(arrays: Arrays, meta: Any, live: Live, journal: Journal) -> tuple[Arr
     """A cohort had learned only from its finished episodes, and had counted them as they finished."""
     if "progress" not in meta:
         return arrays, meta
-    started, numbers, call = dict[Hashable, Episode](), list[int](), 0
+    started, numbers, call = dict[Hashable, Transcript](), list[int](), 0
     for episodes, steps, batch in journal.calls():
         if len(numbers) >= len(arrays["rows"]):
             break
@@ -94,5 +96,10 @@ def cohort(arrays: Arrays, meta: Any, live: Live, journal: Journal) -> tuple[Arr
     rows = form.pack(journal.drawn(still_open)) if still_open else np.empty((0, form.width), np.uint32)
     arrays |= {f".slots{name}": x for name, x in trees.to_arrays(form.unpack(rows)).items()}
     decisions = sum(len(each.actions) for each in started.values())
-    more = {"call": call, "decisions": decisions, "frontier": max(numbers, default=-1) + 1}
+    more = {
+        "call": call,
+        "decisions": decisions,
+        "crowd": len(still_open),
+        "frontier": max(numbers, default=-1) + 1,
+    }
     return arrays | {"numbers": np.array(numbers, np.int64)}, meta | more

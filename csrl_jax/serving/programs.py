@@ -112,6 +112,7 @@ class Programs:
         self.decide, self.final = _program(self._decide), jax.jit(self._final)
         self.foresee = _program(partial(self._foresee, look))
         self.share = _program(self._share, donate_argnames="store")
+        self.abandon = _program(self._abandon, donate_argnames="store")
         # Only these two depend on what is found out about the rules later, such as their order.
         self.learn = _program(self._learn, static_argnames="rules", donate_argnames="state")
         self.count = _program(self._count, static_argnames="rules")
@@ -201,6 +202,9 @@ class Programs:
         rewards = lax.bitcast_convert_type(columns[-1][:, Signals._fields.index("reward")], jnp.float32)
         shaped = lax.bitcast_convert_type(jnp.float32(jax.vmap(self._problem.shaped)(rewards)), jnp.uint32)
         return steps, store, jnp.column_stack([table, shaped])
+
+    def _abandon(self, settings: Settings, store: ArrayTree, count: Array) -> ArrayTree:
+        return self.algorithm(settings).memory.abandon(store, count)
 
     def _learn(
         self, settings: Settings, rules: Restrictions, state: State, flags: Array

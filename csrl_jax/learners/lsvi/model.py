@@ -43,5 +43,8 @@ class Model(SharedModel):
         """Whether to learn from `transition`. Steps past the horizon teach nothing."""
         return keep & (transition.step < self.horizon)
 
+    def abandon(self, store: Any, count: Array) -> Any:
+        return store._replace(evidence=store.evidence._replace(episodes=store.evidence.episodes + count))
+
     def information(self, store: Any, steps: Array) -> Array:
         return store.evidence.log_det.total.sum()

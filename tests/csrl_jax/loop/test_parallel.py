@@ -16,7 +16,9 @@ import csrl_jax as csrl
 from csrl_jax.base.keys import Stream, stream_key
 from csrl_jax.loop import accelerator, simulator
 from csrl_jax.loop.problem import Problem
+from csrl_jax.loop.state import Record
 from csrl_jax.runner import batches
+from csrl_jax.serving import history
 from scripts import check_cohort
 from tests import toys
 from tests.toys import GAMMA, LIMIT, MASKS, NEXT, Q0, RANGE, REWARD, A, Place, S
@@ -50,6 +52,7 @@ RULES = csrl.restrictions(
     good=lambda at: jnp.asarray(PAYS)[at] > 0.35, bad=lambda at: jnp.asarray(PAYS)[at] < 0.35, order=[]
 )
 SMALL = csrl.AutoDQN(gamma=0.8, hidden=(8,), replay_size=300, warmup=16, epsilon_decay=0.99, updates=2)
+INFORMED = csrl.Budget(12, 400, "information")
 PROBLEM = Problem(Rooms(), Rooms.default_params)
 
 
@@ -89,10 +92,11 @@ def serve(cohort, seed, episodes, size):
         (1, {"learner": SMALL}),
         (50, {"learner": SMALL}),
         (50, {"learner": toys.DQN.replace(n_step=2), "budget": csrl.Budget(5, 400)}),
+        (50, {"learner": csrl.UCRL(4, gamma=0.8, reward_width=0.1, move_width=0.1), "budget": INFORMED}),
         (50, {"learner": csrl.UCRL(4, gamma=0.8, reward_width=0.1, move_width=0.1)}),
         (50, {"learner": csrl.PQN(gamma=0.8, epsilon_steps=500, hidden=(8,), rollout=64, batch_size=32)}),
     ],
-    ids=["one", "fifty", "budget", "planner", "pqn"],
+    ids=["one", "fifty", "budget", "information", "planner", "pqn"],
 )
 def test_a_cohort_makes_the_decisions_of_a_sweep(size, settings, monkeypatch):
     monkeypatch.setenv("CSRL_JAX_NATIVE", "0")
@@ -204,7 +208,9 @@ def test_neither_chunks_nor_an_extension_by_steps_change_a_number(tmp_path, monk
 
     whole = run(900)
     monkeypatch.setattr(batches, "CHUNK_SECONDS", 1e-9)
-    run(333, out=tmp_path)
+    counted = run(333, out=tmp_path).sizes["episode"]
+    with pytest.raises(csrl.InputError, match="extended but not shortened"):  # others are still open
+        run(None, episodes=counted, out=tmp_path)
     xr.testing.assert_equal(run(900, out=tmp_path), whole)
     assert 860 < whole["length"].sum() <= whole["step"].max() <= 900
 
@@ -259,17 +265,48 @@ def test_people_who_all_start_on_one_day_are_served_better_long_before_any_has_f
     assert regrets[44] < 0.7 * regrets[0]
 
 
-def test_a_cohort_stops_waiting_for_someone_who_has_vanished():
+@pytest.mark.parametrize("keeps_calling", [False, True])
+def test_a_cohort_stops_waiting_for_someone_who_has_vanished_or_never_ends(keeps_calling):
     cohort = csrl.Cohort(spaces.Discrete(4), 3, RULES, learner=SMALL)
-    cohort.act(0, episode="gone")
-    for first in range(0, 600, 20):
-        names = list(range(first, first + 20))
-        actions = cohort.act(np.zeros(20, int), episode=names)
-        cohort.observe(None, PAYS[0, actions] + np.arange(20) / 200, True, episode=names)
-    assert cohort.episodes == 600
-    cohort.observe(None, 7.0, True, episode="gone")
+    cohort.act(0, episode="first")
+    for first in range(0, 300, 4):
+        names = list(range(first, first + 4))
+        actions = cohort.act(np.zeros(4, int), episode=names)
+        cohort.observe(None, PAYS[0, actions] + np.arange(4) / 50, True, episode=names)
+        if keeps_calling:
+            cohort.observe(None, 0.0, episode="first")
+            cohort.act(0, episode="first")
+    cohort.observe(None, 7.0, True, episode="first")
     data = cohort.result().data.squeeze()
     assert data["episode_return"][0] == 7 and data["probability"][-1].sel(restriction="bad") < 0.05
+    assert data["step"][0] < data["step"][-1] / 1.5, "the late episode's clock must not spread to the others"
+
+
+def test_a_drop_that_a_late_outcome_causes_comes_after_the_rules_other_episodes():
+    records = np.zeros((4, len(Record._fields)), np.float32)
+    records[:, Record._fields.index("chosen")], records[-1, Record._fields.index("dropped")] = [1, 1, 0, 1], 1
+    rows = history.in_starting_order(list(records), [1, 2, 3, 0], 4)
+    assert rows[:, Record._fields.index("dropped")].tolist() == [0, 0, 1, 0]
+
+
+def test_outcomes_that_come_one_by_one_spend_no_deployment_that_never_acts_and_none_after_the_end():
+    cohort = csrl.Cohort(spaces.Discrete(4), 3, RULES, learner=SMALL, budget=csrl.Budget(10, 120))
+    for first in range(0, 200, 40):
+        cohort.act(np.zeros(40, int), episode=range(first, first + 40))
+        for name in range(first, first + 40):
+            cohort.observe(None, 1.0, True, episode=name)
+    assert cohort.result().data["deployment"].values.ravel()[::40].tolist() == [1, 2, 3, 3, 3]
+
+
+def test_episodes_that_are_ended_count_for_a_planners_switching_rule():
+    cohort = csrl.Cohort(
+        spaces.Discrete(4), 3, learner=csrl.LSVI(3, states=4, switching=csrl.SwitchInBatches(4, 40))
+    )
+    for name in range(30):
+        cohort.act(0, episode=name)
+        cohort.observe(None, 0.5, episode=name)
+        cohort.end(name)
+    assert cohort.result().data["switches"].max() == 3
 
 
 OPTIMISED = """import sys, jax

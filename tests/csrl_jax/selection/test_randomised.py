@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import csrl_jax as csrl
-from csrl_jax.selection import Situation
+from csrl_jax.selection import Draw, Situation
 from csrl_jax.selection.protocol import empty_tally
 from csrl_jax.testing import check_selector
 
@@ -88,6 +88,12 @@ def test_its_offers_and_its_evidence_are_their_formulas_while_returns_are_to_com
     bar = np.log((K - 1) * np.log(np.e + len(arms)) ** 3 / SELECTOR.risk)
     near = state._replace(evidence=bar + jnp.array([-9, -0.01, 0.01]))
     assert SELECTOR.beaten(near).tolist() == [False, False, True]
+
+
+def test_a_bad_return_that_comes_late_does_not_lower_the_bonus():
+    state = SELECTOR.init(K)._replace(unit=jnp.float32(9), bonus=jnp.array([0, 0, 0, 2.0]))
+    early = Draw(jnp.int32(K), state.offer._replace(bonus=jnp.array([0, 0, 0, 0.01])))
+    assert SELECTOR.credit(state, None, None, early, jnp.float32(-5))[0].bonus[K] >= 2
 
 
 def test_it_keeps_to_the_protocol():

@@ -111,6 +111,18 @@ def test_only_the_owner_can_read_any_of_its_files(tmp_path):
     assert "j.npz" in shared() and not any(shared().values())
 
 
+def test_a_decision_that_finds_the_disk_full_leaves_no_trace(tmp_path):
+    names, obs = list(range(300)), np.zeros((300, 1))
+    with cohort(tmp_path / "j") as made:
+        made.act(obs, episode=names)
+        made.observe(obs, 1.0, episode=names)
+        made._journal.database.connection.execute("PRAGMA max_page_count = 1")
+        with pytest.raises(csrl.InputError, match=r"full.*make it again"):
+            made.act(obs, episode=names)
+    with cohort(tmp_path / "j") as again:
+        assert again.open_episodes == {name: [] for name in names} and again._live.state.steps == 0
+
+
 def test_kills_lose_nothing():
     acknowledged, lost, twice = check_cohort.kills(2)
     assert acknowledged > 100 and lost == twice == 0
