@@ -60,10 +60,11 @@ inline void SpreadTile(Line line, const float* from, Matrix rows, Index at) {
 inline std::uint64_t Flags(const float* x) {
   Bits lanes{};
 #pragma GCC unroll 16
-  for (Index lane = 0; lane < kLanes; ++lane) lanes[lane] = 1U << lane;
+  for (Index lane = 0; lane < kLanes; ++lane) lanes[lane] = 1U << static_cast<unsigned>(lane);
   Bits found{};
 #pragma GCC unroll 8
-  for (Index at = 0; at < 32; at += kLanes) found |= Load(x + at) != 0 ? lanes << at : Bits{};
+  for (Index at = 0; at < 32; at += kLanes)
+    found |= Load(x + at) != 0 ? lanes << static_cast<unsigned>(at) : Bits{};
   using Four = std::uint32_t __attribute__((vector_size(16)));
   Four four{};
 #pragma GCC unroll 4
@@ -143,10 +144,12 @@ class Examples {
         __builtin_prefetch(later + at + kWord / 2);
         return detail::Flags(x + at);
       }
-      return at < width_ ? detail::Flags(x + width_ - kWord) >> (at + kWord - width_) : 0;
+      return at < width_ ? detail::Flags(x + width_ - kWord) >> static_cast<unsigned>(at + kWord - width_)
+                         : 0;
     };
     for (Index at = 0; at < width_; at += 2 * kWord) {
-      for (std::uint64_t bits = flags(at) | flags(at + kWord) << kWord; bits != 0; bits &= bits - 1) {
+      for (std::uint64_t bits = flags(at) | flags(at + kWord) << unsigned{kWord}; bits != 0;
+           bits &= bits - 1) {
         const Index input = at + __builtin_ctzll(bits);
         *next++ = {static_cast<std::int32_t>(input), x[input]};
       }
