@@ -32,8 +32,9 @@ class Adam {
   [[nodiscard]] auto Mover(const Trained& trained, float scale = 1) const {
     return
         [this, &trained, scale](std::size_t layer, Part part, Index at, const float* gradient, Index size) {
-          Move(trained.weights[layer].parts[part] + at, trained.mean[layer].parts[part] + at,
-               trained.square[layer].parts[part] + at, gradient, size, scale);
+          const auto move = bound_ < INFINITY ? &Adam::Move<true> : &Adam::Move<false>;
+          (this->*move)(trained.weights[layer].parts[part] + at, trained.mean[layer].parts[part] + at,
+                        trained.square[layer].parts[part] + at, gradient, size, scale);
         };
   }
 
@@ -44,16 +45,16 @@ class Adam {
   }
 
  private:
+  template <bool Clips>
   __attribute__((noinline)) void Move(float* __restrict weights, float* __restrict mean,
                                       float* __restrict square, const float* __restrict gradient, Index count,
                                       float scale) const {
     const float size = size_;
     const float floor = floor_;
-    const float bound = bound_;
+    [[maybe_unused]] const float bound = bound_;
     for (Index i = 0; i < count; ++i) {
       float g = scale * gradient[i];
-      g = g < -bound ? -bound : g;
-      g = g > bound ? bound : g;
+      if constexpr (Clips) g = std::min(std::max(g, -bound), bound);  // These keep a NaN.
       mean[i] = kMeanDecay * mean[i] + 0.1F * g;
       square[i] = kSquareDecay * square[i] + 0.001F * g * g;
       weights[i] -= size * mean[i] / (std::sqrt(square[i]) + floor);

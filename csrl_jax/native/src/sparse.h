@@ -114,9 +114,9 @@ class Examples {
   void Set(const float* x, const std::int32_t* rows = nullptr) {
     x_ = x;
     rows_ = rows;
-    sparse_ = width_ >= kWord && width_ <= INT32_MAX;
+    sparse_ = width_ >= kWord && width_ <= INT32_MAX && detail::Flags(Row(0)) != UINT32_MAX;
     Entry* next = entries_;
-    for (Index i = 0; i < count_ && sparse_; ++i) {  // Dense inputs are given up on after a row.
+    for (Index i = 0; i < count_ && sparse_; ++i) {  // Dense inputs go no further than a row.
       lines_[i].first = next;
       lines_[i].last = next = List(Row(i), Row(std::min(i + 2, count_ - 1)), next);
       sparse_ = next - entries_ <= Allowance(i + 1);
