@@ -97,7 +97,7 @@ def fold(
             after, y = turn(state, given[1])
             return select(given[0] < count, after, state), y
 
-        return jnp.clip(count, 0, size), *lax.scan(masked, state, (np.arange(size, dtype=np.int32), inputs))
+        return jnp.clip(count, 0, size), *lax.scan(masked, state, (jnp.arange(size, dtype=jnp.int32), inputs))
 
     def reducer(a: Any, b: Any) -> Any:
         done, state, y = further = select(b[0][0] > a[0][0], b[0], a[0])

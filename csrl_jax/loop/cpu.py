@@ -136,7 +136,7 @@ def _round(simulator: Simulator, state: State, goal: Array) -> State:
         episodes, worlds, store = step(episodes, worlds, store, steps, live)
         return *bare((episodes, worlds)), store, steps + each, goes_on(worlds, left - 1)
 
-    compiled = as_one_kernel if tiny else _compiled(simulator)
+    compiled: Callable[[Any], Any] = as_one_kernel if tiny else _compiled(simulator)
     play = compiled(lambda carry: lax.while_loop(lambda carry: carry[-1] > 0, tick, carry))
     *after, store, steps, _ = play(
         (*bare((slots.episodes, slots.worlds)), state.store, state.steps, goes_on(slots.worlds, ticks))

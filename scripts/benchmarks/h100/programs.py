@@ -102,7 +102,7 @@ def side_by_side(task: str) -> dict[str, Any]:
 
     The figures for one seed are the batch's program, at the lengths of loops that one seed would have.
     """
-    request, figures = _side_by_side_request(task), {}
+    request, figures = _side_by_side_request(task), dict[str, float]()
     problem = replace(request.problem, policy_value=None)
     runs = request.runs()[: len(request.seeds)]
     learner = runs[0].settings.learner
