@@ -67,7 +67,7 @@ def _judge(group: Group, variable: str) -> list[dict[str, Any]]:
     sides *= np.isfinite(returns)
     if "led" in group.data:  # `U` is a fair baseline only where it borrowed from no rule
         sides *= ~group.data["led"].values
-    terms = None
+    terms = group.data["step"].values[..., None]  # episodes that were counted together were all open at once
     if _is_randomised(group):
         terms = np.nan_to_num(group.data["probability"].values)
     elif "deployment" in group.data and group.data["deployment"].any():

@@ -48,9 +48,10 @@ def _pools(
         for name, selector in selectors.items():
             chosen, returns, dropped_at, drawn = simulate(selector, offers, drops=case.drops, seed=seed)
             drops[name].append(dropped_at[:, RULE] > 0)
+            terms = np.arange(chosen.shape[1])[None, :, None] // parallel if drawn is None else drawn
             side = evidence.sides(chosen, dropped_at, rule=RULE, baseline=U)
             shares = None if drawn is None else evidence.draw_shares(drawn, rule=RULE, baseline=U)
-            batches[name].append(evidence.gather(side, evidence.balance(side, drawn), returns, shares))
+            batches[name].append(evidence.gather(side, evidence.balance(side, terms), returns, shares))
     return {
         name: (evidence.Evidence(*map(np.concatenate, zip(*each, strict=True))), float(np.mean(drops[name])))
         for name, each in batches.items()
