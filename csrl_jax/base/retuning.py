@@ -4,6 +4,7 @@ Like `xla.py`, this leans on internals, and `CSRL_JAX_PLAIN=1` turns it off.
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, TypeVar
 
 import jax
@@ -101,7 +102,7 @@ def _sorted(arrays: Sequence[Array], axis: int) -> list[Array]:
     keys, *_ = arrays = [jnp.moveaxis(x, axis, 0) for x in arrays]
     places = np.arange(len(keys), dtype=np.int32).reshape(-1, *[1] * (keys.ndim - 1))
     before = (((x < keys) | ((x == keys) & (i < places))).astype(np.int32) for i, x in enumerate(keys))
-    counted = sum(before)
+    counted = reduce(jnp.add, before)
     ranks = one_kernel(lambda: counted)()
-    moved = (sum(jnp.where(ranks[i] == places, x, 0) for i, x in enumerate(array)) for array in arrays)
-    return [jnp.moveaxis(jnp.asarray(x), 0, axis) for x in moved]
+    terms = ([jnp.where(ranks[i] == places, x, 0) for i, x in enumerate(array)] for array in arrays)
+    return [jnp.moveaxis(reduce(jnp.add, each), 0, axis) for each in terms]

@@ -129,7 +129,7 @@ class NativePQN(PQN):
         return jnp.where(known[:, None], noted, self._outputs(state.params, rollout.table, rows))
 
     def _fit(self, due: Array, state: NetworkState, lesson: Lesson) -> tuple[NetworkState, Array]:
-        one = calls.Stack(state.updates, [state.params, state.mean, state.square], ())
+        one: calls.Stack = calls.Stack(state.updates, [state.params, state.mean, state.square], ())
         settings = calls.numbers(
             self.learning_rate, math.inf if self.gradient_bound is None else self.gradient_bound
         )

@@ -17,7 +17,7 @@ from chex import ArrayTree
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from csrl_jax.base.control import put, take
+from csrl_jax.base.control import each, put, take
 from csrl_jax.base.masks import pack, unpack
 from csrl_jax.base.rows import RowFormat
 from csrl_jax.learners.auto.scales import Moments, Standardiser
@@ -147,10 +147,15 @@ class RingMemory(Appending[Store]):
         return jnp.where(keep & self._stays(ring.total, ahead, ahead[-1] + keep[-1]), slots, len(ring.rows))
 
     def _extended(self, ring: Ring, t: Transition, sharing: Array, keep: Array) -> Ring:
-        # Where the hard mask leaves no action, a target has no legal value to bootstrap from.
-        ends = t.terminated | ~t.next_allowed[:, 0].any(-1)
-        bounds = jnp.where(t.last, _LAST, 0) | jnp.where(t.step == 0, _FIRST, 0)
-        row = Row(t.obs, t.next_obs, t.action, t.reward, ends, bounds, sharing, pack(t.next_allowed))
+        def words(t: Transition, sharing: Array) -> Array:
+            # Where the hard mask leaves no action, a target has no legal value to bootstrap from.
+            ends = t.terminated | ~t.next_allowed[0].any()
+            bounds = jnp.where(t.last, _LAST, 0) | jnp.where(t.step == 0, _FIRST, 0)
+            masks = pack(t.next_allowed)
+            return self.format.encode(
+                Row(t.obs, t.next_obs, t.action, t.reward, ends, bounds, sharing, masks)
+            )
+
         slots, ahead, links = self.slots_for(ring, keep), _earlier(keep), ring.links
         added = ahead[-1] + keep[-1]
         if links is not None:
@@ -162,7 +167,7 @@ class RingMemory(Appending[Store]):
             follows &= self._stays(ring.total, ahead - gap, added)
             before = jnp.where(follows, self._slot(ring.total, ahead - gap), len(links))
             links = write(links, jnp.concatenate([slots, before]), jnp.concatenate([0 * gap, gap]))
-        rows = write(ring.rows, slots, jax.vmap(self.format.encode)(row))
+        rows = write(ring.rows, slots, each(words, t._replace(gap=t.step), sharing))
         return Ring(rows, self._slot(ring.total, added, turns=1), links)
 
     def _read(self, ring: Ring, slots: Array, name: str) -> Array:

@@ -46,7 +46,7 @@ T = TypeVar("T")
 Y = TypeVar("Y")
 Batches = Callable[[Array], tuple[Array, ArrayTree]]
 """From a learner's number to the key and the batch of its update."""
-Policy = Callable[[Episode, Seen, Array], tuple[Choice, Array]]
+Policy = Callable[[Episode, Seen, Array], tuple[Choice, Array | None]]
 """From N episodes, what they see and their decisions' numbers, to choices and their probabilities."""
 
 
@@ -78,6 +78,7 @@ class Algorithm:
     Attributes:
         problem: gives what learners see of observations and rewards. Its environment is not used.
         native: updates and decisions are made by the native kernel.
+        chances: decisions come with their probabilities, and else with None.
     """
 
     settings: Settings
@@ -85,6 +86,7 @@ class Algorithm:
     restrictions: Restrictions
     shapes: Shapes
     native: bool = False
+    chances: bool = False
 
     def init(self) -> State:
         """A run in which no episode has started."""
@@ -121,19 +123,18 @@ class Algorithm:
 
     def act(
         self, learner: Learner, actor: ArrayTree, episode: Episode, seen: Seen, number: Array
-    ) -> tuple[Choice, Array]:
-        """The run's decision `number`, by the learner whose state is `actor`; and its probability."""
+    ) -> tuple[Choice, Array | None]:
+        """The run's decision `number`, by the learner whose state is `actor`, and its probability."""
         arm, offer = episode.draw
         if offer and is_shared(learner):
             favoured = (arm == len(self.restrictions)) & take(seen.allowed, offer.guide)
             actor = learner.follow(actor, favoured, take(offer.bonus, arm))
         obs, allowed = self.problem.perceive(seen.obs), take(seen.allowed, self.whose(episode.draw))
         given = self.key(Stream.ACT, number), learner.at_step(actor, episode.steps), obs, allowed
-        action, value, bootstrap, *note = learner.act(*given)
-        choice = (NotedChoice if note else Choice)(
-            jnp.int32(action), jnp.float32(value), jnp.float32(bootstrap), *note
-        )
-        return choice, jnp.float32(learner.probabilities(*given)[choice.action])
+        made = learner.act(*given)
+        choice = Choice(jnp.int32(made[0]), jnp.float32(made[1]), jnp.float32(made[2]))
+        chance = jnp.float32(learner.probabilities(*given)[choice.action]) if self.chances else None
+        return made._replace(**choice._asdict()) if isinstance(made, NotedChoice) else choice, chance
 
     def share(
         self, store: ArrayTree, steps: Array, episodes: Episode, moves: Move, keep: Array
@@ -276,7 +277,7 @@ class Algorithm:
             act = jax.vmap(lambda k, *given: self.act(learner, actor_of(learner, states, k), *given))
             return partial(act, places)
 
-        def by_everyone(*given: Any) -> tuple[Choice, Array]:
+        def by_everyone(*given: Any) -> tuple[Choice, Array | None]:
             """Asking each learner about all episodes costs less than fetching each episode's weights."""
             answers = each(lambda actor: jax.vmap(partial(self.act, learner, actor))(*given), states)
             return jax.tree.map(lambda x: jnp.take_along_axis(x, places[None], 0, mode="clip")[0], answers)

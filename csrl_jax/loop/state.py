@@ -25,11 +25,11 @@ class Settings(NamedTuple):
     `return_range` is `float[2]`, infinite where it is not known. `budget` is None for no limit.
     """
 
-    seed: Array | np.ndarray
+    seed: Any
     learner: Learner
     selector: Selector
     elimination: Elimination
-    return_range: Array | np.ndarray
+    return_range: Any
     budget: TracedBudget | None = None
 
     @property

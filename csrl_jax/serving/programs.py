@@ -128,7 +128,9 @@ class Programs:
     def algorithm(
         self, settings: Settings, rules: Restrictions | None = None, native: bool = False
     ) -> Algorithm:
-        return Algorithm(settings, self._problem, rules or self._rules, self._shapes, native)
+        return Algorithm(
+            settings, self._problem, rules or self._rules, self._shapes, native, self._shapes.interleaved
+        )
 
     def check_memory(self, settings: Settings) -> None:
         """Refuse what would not fit, before the state is allocated. Saving it takes a second copy."""
@@ -165,7 +167,7 @@ class Programs:
         seen = jax.vmap(Observation.seen)(self.observations.decode(observations))
         policy = self.algorithm(settings, native=self.native and not together).policy(states, episodes.draw)
         choices, chances = policy(episodes, seen, numbers)
-        return jnp.stack([*choices, *[chances] * together], axis=1, dtype=jnp.float32)
+        return jnp.stack([*choices[:3], *jax.tree.leaves(chances)], axis=1, dtype=jnp.float32)
 
     def _foresee(self, look: Look, settings: Settings, states: ArrayTree, view: View, row: Array) -> Array:
         """`_decide` for one `row` that lacks its observation, which `look` finds at `view`.

@@ -30,8 +30,10 @@ def _cheapest(costs: Array) -> Array:
 def asterix(obs: Array) -> Array:
     """Keep a cell away from the enemies in your row, and otherwise head for the nearest treasure."""
     row, column = _place(obs[..., 0])
-    rows = jnp.clip(row + np.float32([0, 0, -1, 0, 1]), 1, 8)[:, None]  # wait, left, up, right, down
-    columns = jnp.clip(column + np.float32([0, -1, 0, 1, 0]), 0, 9)[:, None]
+    rows = jnp.clip(row + np.array([0, 0, -1, 0, 1], np.float32), 1, 8)[
+        :, None
+    ]  # wait, left, up, right, down
+    columns = jnp.clip(column + np.array([0, -1, 0, 1, 0], np.float32), 0, 9)[:, None]
     # A row holds at most one thing. An empty one has it far outside the board.
     enemy, treasure = ((obs[..., channel] * (_CELLS + _FAR)).sum(1) - _FAR for channel in (1, 3))
     danger = ((rows == _CELLS) & (jnp.abs(columns - enemy) <= 1)).any(1)
@@ -46,9 +48,9 @@ def breakout(obs: Array) -> Array:
     falls = (row > last_row) | ((row == last_row) & (row < 8))
     heading = jnp.where(column == last_column, jnp.sign(4.5 - column), column - last_column)
     # The paddle returns the ball from under row 8, or from where it would enter row 9.
-    straight = column + heading * (np.float32([8, 9]) - row)
+    straight = column + heading * (np.array([8, 9], np.float32) - row)
     landings = jnp.minimum(jnp.maximum(straight, -1 - straight), 19 - straight)
-    paddles = jnp.clip(paddle + np.float32([0, -1, 1]), 0, 9)[:, None]  # wait, left, right
+    paddles = jnp.clip(paddle + np.array([0, -1, 1], np.float32), 0, 9)[:, None]  # wait, left, right
     return _cheapest(falls * jnp.maximum(jnp.abs(paddles - landings).min(1), 8 - row))
 
 
@@ -64,10 +66,14 @@ def freeway(obs: Array) -> Array:
 def space_invaders(obs: Array) -> Array:
     """Get out from under a bullet. Otherwise fire if an alien is overhead, and never just wait."""
     cannon = obs[9, :, 0]
-    columns = jnp.clip((cannon * _CELLS).sum() + np.float32([0, -1, 1, 0]), 0, 9)  # wait, left, right, fire
+    columns = jnp.clip(
+        (cannon * _CELLS).sum() + np.array([0, -1, 1, 0], np.float32), 0, 9
+    )  # wait, left, right, fire
     danger = ((columns[:, None] == _CELLS) & (obs[7:9, :, 5].sum(0) > 0)).any(1)
     overhead = (obs[..., 1] * cannon).sum() > 0
-    return _cheapest(_FAR * danger + np.float32([2, 0, 0, 0]) + overhead * np.float32([0, 1, 1, 0]))
+    return _cheapest(
+        _FAR * danger + np.array([2, 0, 0, 0], np.float32) + overhead * np.array([0, 1, 1, 0], np.float32)
+    )
 
 
 def opposite(rule: Mask) -> Mask:

@@ -87,7 +87,7 @@ class Rollouts(Appending[Queue]):
         notes = Note(
             jnp.zeros((size, heads * self.shapes.num_actions), jnp.float32), jnp.full(size, -1, jnp.int32)
         )
-        return Queue(table, Steps(*scalars, *masks), notes, zero, zero)
+        return Queue(table, Steps._make([*scalars, *masks]), notes, zero, zero)
 
     def _append(self, store: Queue, transitions: Transition, keep: Array) -> Queue:
         return self.add_by_slot(store, transitions, keep, rank(keep))
@@ -154,7 +154,7 @@ def lambda_returns(steps: Steps, values: Array, *, gamma: float, td_lambda: floa
 
     def doubled(_: int, path: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         """A return is `total + weight * (the return of the step `later`)`. This looks twice as far."""
-        (total, weight, _), (more, further, later) = path, at(path, path[2])
+        (total, weight), (more, further, later) = path[:2], at(path, path[2])
         return total + weight * more, weight * further, later
 
     first = steps.reward[:, None] + gamma * (1 - trace) * best, gamma * trace, after
@@ -175,5 +175,5 @@ def shuffled(key: Array, epochs: int, batches: int, size: int) -> Array:
 
     # In a kernel of their own, the turns are not drawn again for each use.
     shape = epochs, 3, max(batches, size)
-    turns = xla.as_one_kernel(lambda key: jax.random.bits(key, shape, jnp.uint32) >> 1)(key)
+    turns = xla.as_one_kernel(lambda _: jax.random.bits(key, shape, jnp.uint32) >> 1)(())
     return jax.vmap(table)(turns).reshape(-1, size).astype(jnp.int32)
