@@ -17,8 +17,8 @@ from scripts.benchmarks.peers import environments
 
 SECONDS = 4.0
 """How long a steady rate is timed for."""
-LEARNING_SEEDS = {"ours": matched.SEEDS, "rejax": matched.SEEDS, "flashbax": matched.SEEDS, "sb3": 4}
-"""The slowest peer trains fewer seeds. Seeds run in turn, so the rate does not depend on how many."""
+LEARNING_SEEDS = dict.fromkeys(("ours", "rejax", "flashbax"), matched.SEEDS) | {"sb3": 4, "sbx": 4}
+"""The slowest peers train fewer seeds. Seeds run in turn, so the rate does not depend on how many."""
 SCALING_BASE = {"seeds": 2, "episodes": 100, "restrictions": 2}
 
 _XLA_FLAGS = {"rejax": "", "flashbax": "--xla_cpu_use_thunk_runtime=false"}
@@ -105,6 +105,16 @@ def _pytorch(figures: Figures, sizes: work.Sizes) -> None:
         figures.add("pytorch", _together(apart.run(jobs)))
 
 
+def _stable_baselines(figures: Figures, peer: str, library: str) -> None:
+    with figures.trying(peer):
+        arguments, python = {"library": library, "steps": matched.STEPS}, environments.python("torch")
+        jobs = [
+            Job("peers.sb3_dqn:learn", arguments | {"seeds": seeds}, [core], python)
+            for core, seeds in _per_core(LEARNING_SEEDS[peer]).items()
+        ]
+        figures.add(peer, _together(apart.run(jobs)))
+
+
 def _compare(figures: Figures, peers: Sequence[str]) -> None:
     rates = figures.get("updates_per_second", {})
     for peer in peers:
@@ -124,17 +134,12 @@ def cartpole(figures: Figures) -> None:
         _pytorch(figures, _ours(figures, "ours", "learn_cartpole", seeds=seeds, steps=matched.STEPS))
     _best_layout(figures, "rejax", (_VMAP_PER_CORE, _ONE_VMAP))
     _best_layout(figures, "flashbax", ())  # `vmap` makes it slower
-    with figures.trying("sb3"):
-        python = environments.python("torch")
-        jobs = [
-            Job("peers.sb3_dqn:learn", {"seeds": seeds, "steps": matched.STEPS}, [core], python)
-            for core, seeds in _per_core(LEARNING_SEEDS["sb3"]).items()
-        ]
-        figures.add("sb3", _together(apart.run(jobs)))
+    _stable_baselines(figures, "sb3", "stable_baselines3")
+    _stable_baselines(figures, "sbx", "sbx")
     with figures.trying("rejax_recommended"):
         layout = figures.get("layout", {}).get("rejax", _IN_TURN)
         figures.add("rejax_recommended", _jax_peer("rejax", "with_its_own_settings", layout))
-    _compare(figures, ("rejax", "flashbax", "sb3", "pytorch"))
+    _compare(figures, ("rejax", "flashbax", "sb3", "sbx", "pytorch"))
 
 
 def _quick(task: str, figures: Figures) -> None:
