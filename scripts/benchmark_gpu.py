@@ -18,10 +18,12 @@ if __name__ == "__main__":  # The imports below start JAX, which would reserve m
 
 from csrl_jax.base import files
 from csrl_jax.base.errors import InputError
+from csrl_jax.tasks.minatar import GAMES
 from csrl_jax.tasks.task import Preset
 from scripts import flags
 from scripts.benchmarks import apart, work
 from scripts.benchmarks.figures import Figures
+from scripts.benchmarks.peers import environments
 from scripts.flags import run_script
 
 UNFINISHED = 3
@@ -30,6 +32,7 @@ _GRACE_SECONDS = 90
 """A piece that is still compiling or saving this long after the time is up is killed."""
 _PRECISIONS = ("float32", "bfloat16")
 _BATCHES = {"cartpole": 32, "education": 20, "hiv": 20, "lander": 40}
+_GAMES, _GAME_SEEDS = {f"minatar-{game}": game for game in GAMES}, 16
 _SWEEPS = {f"figure2-{task}": task for task in ("hiv", "lander", "education", "recommender")}
 
 
@@ -46,10 +49,13 @@ class Session:
     def small(self) -> bool:
         return self.preset == Preset.SMOKE
 
-    def run(self, function: str, *, warm: bool = False, **arguments: Any) -> dict[str, Any]:
+    def run(self, function: str, *, warm: bool = False, peer: str = "", **arguments: Any) -> dict[str, Any]:
         """This process never opens the device, so each piece has all of its memory, and its own peak."""
+        python = environments.python(peer) if peer else sys.executable
         seconds, cache = self.deadline + _GRACE_SECONDS - time.time(), self.out / "cache" if warm else None
-        return apart.run_one(function, arguments, apart.cores(), cache=cache, seconds=seconds)
+        return apart.run(
+            [apart.Job(function, arguments, apart.cores(), python)], cache=cache, seconds=seconds
+        )[0]
 
     def open(self) -> None:
         """Check the device, and take up the record that earlier invocations left."""
@@ -68,7 +74,9 @@ class Session:
             raise InputError(f"{path} is not this script's record. Choose another --out.") from None
         if before != identity:
             raise InputError(f"{path} has figures for {before}, not {identity}. Choose another --out.")
-        self.record = {"done": [], "training": {}, "sweeps": {}} | stored | {"versions": found["versions"]}
+        self.record = (
+            {"done": [], "training": {}, "peers": {}, "sweeps": {}} | stored | {"versions": found["versions"]}
+        )
         self.save()
 
     def limits(self) -> bool:
@@ -95,6 +103,36 @@ class Session:
         )
         figures = self.record["training"] = Figures(self.record["training"])
         figures.add(f"{task}, {precision}", {"seeds": batch} | result)
+        return (
+            self._beside(task, "ours", batch, result)
+            if (task, precision) == ("cartpole", "float32")
+            else True
+        )
+
+    def minatar(self, game: str) -> bool:
+        seeds, steps = (2, 50_000) if self.small else (_GAME_SEEDS, 2_000_000)
+        result = self.run("minatar:our_pace", warm=True, game=game, seeds=seeds, steps=steps, batch=seeds)
+        return self._beside(game, "ours", seeds, result)
+
+    def rejax(self, task: str) -> bool:
+        """With our settings, and as many seeds under `vmap`."""
+        name = (
+            f"rejax_pqn:with_our_settings:{GAMES[task][0]}"
+            if task in GAMES
+            else "rejax_dqn:with_our_settings"
+        )
+        seeds, seconds = (2, 0.5) if self.small else (_BATCHES.get(task, _GAME_SEEDS), 5)
+        result = self.run(
+            "peers.jax_runs:pace", peer="rejax", name=name, seeds=list(range(seeds)), seconds=seconds
+        )
+        return self._beside(task, "rejax", seeds, result)
+
+    def _beside(self, task: str, contender: str, seeds: int, result: dict[str, Any]) -> bool:
+        figures = self.record["peers"] = Figures(self.record["peers"])
+        figures.add(f"{task}, {contender}", {"seeds": seeds, "steps_per_second": result["steps_per_second"]})
+        ours, theirs = (figures["steps_per_second"].get(f"{task}, {name}") for name in ("ours", "rejax"))
+        if ours and theirs:
+            figures.add(f"{task}, rejax", {"our_speedup": ours / theirs})
         return True
 
     def sweep(self, task: str) -> bool:
@@ -124,6 +162,11 @@ class Session:
         for task in (part for part in parts if part in _BATCHES):
             pieces["limits"] = self.limits
             pieces |= {f"{task}-{kind}": functools.partial(self.pace, task, kind) for kind in _PRECISIONS}
+            if task == "cartpole":
+                pieces["cartpole-rejax"] = functools.partial(self.rejax, task)
+        for part in (part for part in parts if part in _GAMES):
+            pieces[part] = functools.partial(self.minatar, _GAMES[part])
+            pieces[f"{part}-rejax"] = functools.partial(self.rejax, _GAMES[part])
         if tasks := [_SWEEPS[part] for part in parts if part in _SWEEPS]:
             pieces |= {f"figure2-{task}": functools.partial(self.sweep, task) for task in tasks}
             pieces[f"drawing-{'-'.join(tasks)}"] = functools.partial(self.draw, tasks)
@@ -144,6 +187,8 @@ class Session:
             )
         if record["training"]:
             text += ["Training under `vmap`, with no elimination:", Figures(record["training"]).markdown()]
+        if record["peers"]:
+            text += ["Beside rejax, with the same settings:", Figures(record["peers"]).markdown()]
         if sweeps:
             text += [
                 "Figure 2's sweeps. Times include every start, compilation and checkpoint:",
@@ -169,10 +214,11 @@ def main(
     """Measure training on an accelerator, and then run Figure 2 there. Run it again until nothing is left.
 
     It writes benchmark.md and benchmark.json. The exit status is 3 while work is left, and 1 if a piece
-    failed. The parts are cartpole, education, hiv and lander, and then figure2-hiv, figure2-lander,
-    figure2-education and figure2-recommender.
+    failed. The parts are cartpole, education, hiv and lander; minatar-asterix, minatar-breakout,
+    minatar-freeway and minatar-space-invaders; and then figure2-hiv, figure2-lander, figure2-education and
+    figure2-recommender. CartPole and MinAtar are timed beside rejax, which is installed on first use.
     """
-    parts = flags.parts(only, [*_BATCHES, *_SWEEPS])
+    parts = flags.parts(only, [*_BATCHES, *_GAMES, *_SWEEPS])
     session = Session(preset, out or Path("results") / f"gpu-{preset}", time.time() + 60 * minutes, {})
     session.open()
     failed = False

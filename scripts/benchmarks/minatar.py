@@ -36,7 +36,7 @@ LEARNER = csrl.PQN(
     batch_size=MinAtar.BATCH,
     epochs=MinAtar.EPOCHS,
 )
-_RATE, _TIMED_SEEDS, _SECONDS, _LIMIT = "steps_per_cpu_second", 2, 8.0, 3600
+_RATE, _SECONDS, _LIMIT = "steps_per_cpu_second", 8.0, 3600
 
 
 def _rejax(function: str, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -71,14 +71,17 @@ def _sweep(game: str, **arguments: Any) -> csrl.Result:
     return csrl.sweep(env, env_params=params, methods={"ours": method}, progress=False, **arguments)
 
 
-def our_pace(game: str) -> dict[str, float]:
+def our_pace(
+    game: str, seeds: int = 2, steps: int = MinAtar.STEPS, batch: int | None = None
+) -> dict[str, float]:
     """Of whole runs. A first sweep compiles, and one of a single step shows what is not training."""
-    seconds = []
-    for steps in (MinAtar.PARALLEL, MinAtar.PARALLEL, MinAtar.STEPS):
-        started = time.process_time()
-        _sweep(game, steps=steps, seeds=_TIMED_SEEDS)
-        seconds.append(time.process_time() - started)
-    return {_RATE: _TIMED_SEEDS * (MinAtar.STEPS - MinAtar.PARALLEL) / (seconds[2] - seconds[1])}
+    clocks = [(time.process_time(), time.perf_counter())]
+    for length in (MinAtar.PARALLEL, MinAtar.PARALLEL, steps):
+        _sweep(game, steps=length, seeds=seeds, batch=batch)
+        clocks.append((time.process_time(), time.perf_counter()))
+    _, warm, whole = np.diff(clocks, axis=0)
+    rates = seeds * (steps - MinAtar.PARALLEL) / (whole - warm)
+    return {_RATE: rates[0], "steps_per_second": rates[1]}
 
 
 def our_scores(game: str) -> dict[str, list[float]]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from scripts import benchmark, benchmark_gpu
-from scripts.benchmarks import apart, matched, work
+from scripts.benchmarks import apart, matched, minatar, work
 from scripts.flags import run_script
 
 
@@ -95,3 +95,31 @@ def test_the_gpu_script_refuses_a_cpu_resumes_and_keeps_devices_apart(tmp_path, 
     device["device"] = "B"
     assert run(benchmark_gpu, *flags) == 2
     assert "Choose another --out" in capsys.readouterr().err
+
+
+def test_the_gpu_script_sets_each_task_beside_rejax_with_as_many_seeds(tmp_path, monkeypatch):
+    def piece(session, function, **arguments):
+        if function == "device:describe":
+            return {"backend": "gpu", "device": "A", "versions": {"jax": "1"}}
+        if arguments.get("peer") == "rejax":
+            assert arguments["name"].endswith("Freeway-MinAtar")
+            return {"steps_per_second": 10.0 * len(arguments["seeds"])}
+        return {"steps_per_second": 30.0 * arguments["batch"]}
+
+    monkeypatch.setattr(benchmark_gpu.Session, "run", piece)
+    assert run(benchmark_gpu, "--only", "minatar-freeway", "--out", tmp_path) == 0
+    assert "| freeway, rejax | 16 | 160 | 3 |" in (tmp_path / "benchmark.md").read_text()
+
+
+def test_minatars_speedups_are_averaged_geometrically(monkeypatch):
+    rates = dict(zip(minatar.GAMES, (10.0, 20.0, 40.0, 320.0), strict=True))
+
+    def ours(function, arguments, **_):
+        return {"scores": [3.0, 5.0], "steps_per_cpu_second": rates[arguments["game"]]}
+
+    monkeypatch.setattr(apart, "run_one", ours)
+    monkeypatch.setattr(minatar, "_rejax", lambda *_: {"steps_per_cpu_second": 10.0})
+    monkeypatch.setattr(minatar, "rejax_scores", lambda _: [1.0, 2.0])
+    minatar.measure(figures := benchmark.Figures())
+    assert figures["our_speedup"]["geometric mean"] == pytest.approx(4)
+    assert figures["score"]["freeway, ours"] == 4 and figures["our_lead"]["freeway, rejax"] == 2.5
