@@ -5,12 +5,18 @@ source before any training, and were never tuned.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
+import gymnax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from csrl_jax.rules.sets import Restrictions, restrictions
+from csrl_jax.base.errors import check_choice
+from csrl_jax.learners.pqn.learner import PQN
+from csrl_jax.loop.methods import Method
+from csrl_jax.rules.sets import UNRESTRICTED, Restrictions, restrictions
+from csrl_jax.tasks.task import Preset, Task
 
 Mask = Callable[[Array], Array]
 _CELLS = np.arange(10, dtype=np.float32)
@@ -94,13 +100,48 @@ GAMES: dict[str, tuple[str, Mask]] = {
 """Each game's name in gymnax, and its rule of thumb."""
 EVALUATION_EPISODES = {"asterix": 32, "breakout": 20, "freeway": 8, "space-invaders": 1}
 """Greedy episodes per score. Breakout's only chance is its start, and Space Invaders has none."""
+RULE_SETS = {"none": (UNRESTRICTED,), "good": (UNRESTRICTED, "thumb"), "bad": (UNRESTRICTED, "opposite")}
+_LEARNER = PQN(epsilon_floor=0.05)
+"""These are the settings of the peer that it is compared with, and were not tuned."""
 
 
-def rules(game: str) -> dict[str, Restrictions]:
-    """The three sets that are compared."""
+def rules(game: str) -> Restrictions:
     rule = GAMES[game][1]
-    return {
-        "none": restrictions(),
-        "good": restrictions(thumb=rule),
-        "bad": restrictions(opposite=opposite(rule)),
+    return restrictions(thumb=rule, opposite=opposite(rule), order=[])
+
+
+def task(game: str, preset: Preset | str = Preset.QUICK) -> Task:
+    """PQN under the selector of `auto`, with the same settings for each of `RULE_SETS`."""
+    check_choice("game", game, GAMES)
+    preset, (env, params) = Preset(preset), gymnax.make(GAMES[game][0])
+    learner, seeds, steps = {
+        Preset.SMOKE: (PQN(hidden=(16,), rollout=128, epsilon_steps=2000), 2, 12_000),
+        Preset.QUICK: (_LEARNER, 10, 1_000_000),
+        Preset.PAPER: (_LEARNER, 30, 1_000_000),
+    }[preset]
+    arguments = {
+        "env": env,
+        "env_params": params,
+        "rules": rules(game),
+        "learner": learner,
+        "methods": {name: Method(only, auto=True) for name, only in RULE_SETS.items()},
+        "steps": steps,
+        "seeds": seeds,
+        "evaluate": EVALUATION_EPISODES[game],
     }
+    return Task(f"minatar-{game}", preset, 100, arguments)
+
+
+def long_task(game: str, preset: Preset | str = Preset.QUICK) -> Task:
+    """Ten million steps with no rules, at PQN's defaults. Only Asterix has a wider network."""
+    short = task(game, preset)
+    learner = PQN(hidden=(256, 64)) if game == "asterix" else PQN()
+    changes = {
+        Preset.SMOKE: {"steps": 24_000},
+        Preset.QUICK: {"steps": 10_000_000, "learner": learner, "seeds": 3},
+        Preset.PAPER: {"steps": 10_000_000, "learner": learner},
+    }[short.preset]
+    methods = {"none": short.arguments["methods"]["none"]}
+    return replace(
+        short, name=f"{short.name}-long", arguments={**short.arguments, **changes, "methods": methods}
+    )
