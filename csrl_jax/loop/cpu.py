@@ -134,8 +134,7 @@ def _round(simulator: Simulator, state: State, goal: Array) -> State:
         (episodes, worlds), (store, steps, left) = stacked(carry[:2]), carry[2:]
         live = jnp.ones(1, bool) if wanted is None else wanted
         episodes, worlds, store = step(episodes, worlds, store, steps, live)
-        episodes, worlds = bare((episodes, worlds))
-        return episodes, worlds, store, steps + each, goes_on(worlds, left - 1)
+        return bare(episodes), bare(worlds), store, steps + each, goes_on(worlds, left - 1)
 
     compiled: Callable[[Any], Any] = as_one_kernel if tiny else _compiled(simulator)
     play = compiled(lambda carry: lax.while_loop(lambda carry: carry[-1] > 0, tick, carry))

@@ -62,26 +62,33 @@ def sides(chosen: np.ndarray, dropped_at: np.ndarray, *, rule: int, baseline: in
     return ((chosen == rule).astype(np.int8) - (chosen == baseline)) * active
 
 
-def _within_waves(side: np.ndarray, terms: np.ndarray) -> np.ndarray:
-    """The other learner's share of each episode's wave; NaN where that is too short to rest on."""
-    changes = np.diff(terms, axis=1, prepend=np.nan) != 0
-    waves = np.cumsum(np.broadcast_to(changes.any(-1), side.shape))
-    both, lean = (np.bincount(waves, x.ravel())[waves].reshape(side.shape) for x in (side != 0, side))
-    return np.where(both >= _WAVE, (side != 0) * (1 - side * lean / np.maximum(both, 1)) / 2, np.nan)
+def waves_of(side: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    """For each episode of `side: int[..., R, E]`, a number that only its wave has; 0 if it is in none.
+
+    A *wave* is a long stretch of episodes that were handed out on the same `terms: float[R, E, T]`, as those
+    of a deployment are, and those that start together. Shares and returns both jump between waves.
+    """
+    changes = (np.diff(terms, axis=1, prepend=np.nan) != 0).any(-1)
+    stretches = np.cumsum(np.broadcast_to(changes, side.shape)).reshape(side.shape) * (side != 0)
+    return stretches * (np.bincount(stretches.ravel())[stretches] >= _WAVE)
 
 
-def balance(side: np.ndarray, terms: np.ndarray | None = None) -> np.ndarray:
-    """A weight in [0, 1] for each episode of `side: int[..., R, E]`, from choices that its return left alone.
+def _wave_means(values: np.ndarray, waves: np.ndarray) -> np.ndarray:
+    sums, sizes = (np.bincount(waves.ravel(), x) for x in (values.ravel(), None))
+    return sums[waves] / sizes[waves]
+
+
+def balance(side: np.ndarray, waves: np.ndarray | None = None) -> np.ndarray:
+    """A weight in [0, 1] for each episode of `side: int[..., E]`, from choices that its return left alone.
 
     It is the other learner's recent share, less a part of the acting learner's lead in weight so far.
     Both learners thus get about the same weight in every stretch, and a trend that they share cancels.
-
-    A *wave* is a stretch of episodes that were handed out on the same `terms: float[R, E, T]`, as those of a
-    deployment are, and those that start together. Shares and returns both jump between waves, which a
-    recent share is too slow for. So within a wave the two learners get exactly the same weight.
+    Within one of the `waves`, it is the other learner's share of that wave.
     """
-    steps = np.ascontiguousarray(np.moveaxis(side, -1, 0))
-    fixed = np.moveaxis(np.full(side.shape, np.nan) if terms is None else _within_waves(side, terms), -1, 0)
+    steps, fixed = np.ascontiguousarray(np.moveaxis(side, -1, 0)), np.full(side.shape, np.nan)
+    if waves is not None:
+        fixed = np.where(waves > 0, (1 - side * _wave_means(side, waves)) / 2, np.nan)
+    fixed = np.moveaxis(fixed, -1, 0)
     weights = np.zeros(steps.shape, np.float32)
     lean, lead, count = np.zeros((3, *steps.shape[1:]), np.float32)
     for episode in np.flatnonzero(steps.reshape(len(steps), -1).any(1)):
@@ -99,9 +106,11 @@ class _Trend:
     """Each run's penalised linear spline through `used: bool[R, E]`, as stiff as `returns` allow.
 
     Its knots are evenly spaced in the square root of time, since learning is fastest at first.
+    Each of the `waves` has a level of its own instead.
     """
 
-    def __init__(self, used: np.ndarray, returns: np.ndarray):
+    def __init__(self, used: np.ndarray, returns: np.ndarray, waves: np.ndarray):
+        used, returns, self._waves = used & (waves == 0), returns * (waves == 0), waves
         root = np.sqrt(np.arange(1, used.shape[1] + 1))
         place = np.interp(root, root[[0, -1]], [0, _KNOTS - 1])
         self._basis = np.maximum(0, 1 - np.abs(place[:, None] - np.arange(_KNOTS)))
@@ -119,8 +128,11 @@ class _Trend:
 
     def remove(self, values: np.ndarray) -> np.ndarray:
         """`float[R, E]`, which is zero at the unused episodes, less its fitted trend."""
-        heights = np.einsum("rij,rj->ri", self._inverse, values @ self._basis)
-        return values - self._used * (heights @ self._basis.T)
+        heights = np.einsum("rij,rj->ri", self._inverse, (self._used * values) @ self._basis)
+        sizes = np.maximum(np.bincount(self._waves.ravel()), 2)[self._waves]
+        # A wave's own mean takes a part of its noise away, which the factor gives back.
+        within = (values - _wave_means(values, self._waves)) * np.sqrt(sizes / (sizes - 1))
+        return np.where(self._waves > 0, within, values - self._used * (heights @ self._basis.T))
 
 
 def _chance_of_rising_first(side: np.ndarray, above: np.ndarray) -> np.ndarray:
@@ -144,9 +156,13 @@ def draw_shares(probability: np.ndarray, *, rule: int, baseline: int) -> np.ndar
 
 
 def gather(
-    side: np.ndarray, weights: np.ndarray, returns: np.ndarray, shares: np.ndarray | None = None
+    side: np.ndarray,
+    weights: np.ndarray,
+    returns: np.ndarray,
+    shares: np.ndarray | None = None,
+    waves: np.ndarray | None = None,
 ) -> Evidence:
-    """The evidence in `returns: float[R, E]`, given `weights = balance(side)` and any `draw_shares`."""
+    """The evidence in `returns: float[R, E]`, given the `weights` of `balance` and any `draw_shares`."""
 
     def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.einsum("re,re->r", a, b)
@@ -155,7 +171,7 @@ def gather(
     lowest = returns.min(1, where=used, initial=np.inf)
     # Measured from the lowest, returns that are all equal give exactly zero.
     excess = np.where(used, returns - lowest[:, None].astype(float), 0.0)
-    trend, half = _Trend(used, excess), side / 2
+    trend, half = _Trend(used, excess, np.zeros(side.shape, int) if waves is None else waves), side / 2
     # What `balance` leaves uneven is spread over the other episodes, so that the trend cancels in full.
     contrast = trend.remove(weights * half)
     x, y, squares = trend.remove(half), trend.remove(excess), contrast**2

@@ -72,13 +72,14 @@ def _judge(group: Group, variable: str) -> list[dict[str, Any]]:
         terms = np.nan_to_num(group.data["probability"].values)
     elif "deployment" in group.data and group.data["deployment"].any():
         terms = group.data["deployment"].values[..., None]
-    for k, side, weights in zip(others, sides, evidence.balance(sides, terms), strict=True):
+    waves = evidence.waves_of(sides, terms)
+    for k, side, own, weights in zip(others, sides, waves, evidence.balance(sides, waves), strict=True):
         shares = (
             evidence.draw_shares(group.data["probability"].values, rule=k, baseline=baseline)
             if _is_randomised(group)
             else None
         )
-        gain = gains.estimate(evidence.gather(side, weights, returns, shares).scaled(scales))
+        gain = gains.estimate(evidence.gather(side, weights, returns, shares, own).scaled(scales))
         found[k] = _despite_failures(
             {name: x.item() for name, x in gain._asdict().items()}, group, k, variable
         )

@@ -36,13 +36,13 @@ def _pools(
     case: Case, selectors: Mapping[str, Selector], runs: int, parallel: int, rng: np.random.Generator
 ) -> dict[str, tuple[evidence.Evidence, float]]:
     """Each selector's evidence from whole batches of independent runs, and the share that dropped it."""
-    waves = case.waves(parallel)  # the learners improve only between them
-    time = np.linspace(0, 1, waves, dtype=np.float32).repeat(parallel)[:, None, None]
+    count = case.waves(parallel)  # the learners improve only between them
+    time = np.linspace(0, 1, count, dtype=np.float32).repeat(parallel)[:, None, None]
     batches: dict[str, list[evidence.Evidence]] = {name: [] for name in selectors}
     drops: dict[str, list[np.ndarray]] = {name: [] for name in selectors}
     for _ in range(math.ceil(runs / BATCH)):
         offers, seed = (
-            case.draw(rng, BATCH, time).reshape(waves, parallel, BATCH, -1),
+            case.draw(rng, BATCH, time).reshape(count, parallel, BATCH, -1),
             int(rng.integers(2**31)),
         )
         for name, selector in selectors.items():
@@ -50,8 +50,9 @@ def _pools(
             drops[name].append(dropped_at[:, RULE] > 0)
             terms = np.arange(chosen.shape[1])[None, :, None] // parallel if drawn is None else drawn
             side = evidence.sides(chosen, dropped_at, rule=RULE, baseline=U)
+            waves = evidence.waves_of(side, terms)
             shares = None if drawn is None else evidence.draw_shares(drawn, rule=RULE, baseline=U)
-            batches[name].append(evidence.gather(side, evidence.balance(side, terms), returns, shares))
+            batches[name].append(evidence.gather(side, evidence.balance(side, waves), returns, shares, waves))
     return {
         name: (evidence.Evidence(*map(np.concatenate, zip(*each, strict=True))), float(np.mean(drops[name])))
         for name, each in batches.items()
