@@ -150,7 +150,7 @@ IDS = [
 def varied(tmp_path_factory):
     """Episode i has the observations i and i + 0.5. The first five are still open, or were ended."""
     path, rules = tmp_path_factory.mktemp("varied") / "j", csrl.restrictions(calm=lambda _: jnp.arange(3) < 2)
-    options, at = {"columns": ["reward"], "budget": csrl.Budget(2, 8, "uniform")}, np.arange(len(IDS))
+    options, at = {"columns": ["reward"], "budget": csrl.Budget(2, 16, "uniform")}, np.arange(len(IDS))
     with cohort(path, rules, **options) as made:
         actions = [made.act(at[:, None], episode=IDS)]
         made.observe(None, at, episode=IDS)
