@@ -99,7 +99,8 @@ def steps_to(level: float, steps: np.ndarray, curve: np.ndarray) -> float:
     if not (curve >= level).any():
         return np.inf
     first = np.argmax(curve >= level)
-    return float(np.interp(level, *(np.append(0, x)[first : first + 2] for x in (curve, steps))))
+    scores, at = (np.append(0, x)[first : first + 2] for x in (curve, steps))
+    return float(np.interp(level, scores, at))
 
 
 def steps_ratio(level: float, steps: np.ndarray, curve: np.ndarray, other: np.ndarray) -> float:

@@ -6,6 +6,7 @@ source before any training, and were never tuned.
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import gymnax
 import jax.numpy as jnp
@@ -136,12 +137,11 @@ def long_task(game: str, preset: Preset | str = Preset.QUICK) -> Task:
     """Ten million steps with no rules, at PQN's defaults. Only Asterix has a wider network."""
     short = task(game, preset)
     learner = PQN(hidden=(256, 64)) if game == "asterix" else PQN()
-    changes = {
+    changes: dict[Preset, dict[str, Any]] = {
         Preset.SMOKE: {"steps": 24_000},
         Preset.QUICK: {"steps": 10_000_000, "learner": learner, "seeds": 3},
         Preset.PAPER: {"steps": 10_000_000, "learner": learner},
-    }[short.preset]
+    }
     methods = {"none": short.arguments["methods"]["none"]}
-    return replace(
-        short, name=f"{short.name}-long", arguments={**short.arguments, **changes, "methods": methods}
-    )
+    arguments = {**short.arguments, **changes[short.preset], "methods": methods}
+    return replace(short, name=f"{short.name}-long", arguments=arguments)
