@@ -17,6 +17,7 @@ _MODULES = {
     "HIV-v0": "hiv",
     "ICU-Sepsis-v0": "sepsis",
     "LunarLander-v0": "lander",
+    "Messages-v0": "messages",
     "Recommender-v0": "recommender",
 }
 registered_envs = tuple(_MODULES)

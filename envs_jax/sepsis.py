@@ -7,9 +7,13 @@ import functools
 import importlib.util
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from gymnax.environments import spaces
 
 from envs_jax import tabular
+from envs_jax.tabular import TabularParams, TabularState
 
 LEVELS = 5
 """Action `5 * f + v` gives fluids at level f and vasopressors at level v, each from 0 to 4."""
@@ -37,12 +41,42 @@ class Sepsis(tabular.Tabular):
         return "ICU-Sepsis-v0"
 
 
-def make() -> tuple[tabular.Tabular, tabular.TabularParams]:
-    """Return `(env, params)`: 716 states, 25 actions, and a reward of 1 when the patient survives."""
+class MeasuredSepsis(Sepsis):
+    """The observation is the centre of the state's cluster of patients, `float[47]`."""
+
+    def step_env(
+        self, key: jax.Array, state: TabularState, action: int | float | jax.Array, params: TabularParams
+    ) -> tuple[jax.Array, TabularState, jax.Array, jax.Array, dict[str, jax.Array]]:
+        _, state, *rest = super().step_env(key, state, action, params)
+        return self.get_obs(state), state, *rest  # type: ignore[return-value]
+
+    def reset_env(self, key: jax.Array, params: TabularParams) -> tuple[jax.Array, TabularState]:
+        _, state = super().reset_env(key, params)
+        return self.get_obs(state), state
+
+    def get_obs(
+        self, state: TabularState, params: TabularParams | None = None, key: jax.Array | None = None
+    ) -> jax.Array:
+        return jnp.asarray(state_features())[state.index]
+
+    def observation_space(self, params: TabularParams | None = None) -> spaces.Box:  # type: ignore[override]
+        return spaces.Box(-np.inf, np.inf, state_features().shape[1:], jnp.float32)
+
+
+def make(features: bool = False) -> tuple[tabular.Tabular, tabular.TabularParams]:
+    """Return `(env, params)`: 716 states, 25 actions, and a reward of 1 when the patient survives.
+
+    The observation is the state's number, or with `features` its row of `state_features`.
+    """
     tables = _tables()
     _, params = tabular.make(tables["tx_mat"], tables["r_mat"], start=tables["d_0"], terminal=_TERMINAL)
     params = params.replace(max_steps_in_episode=_STEP_LIMIT)
-    return Sepsis(params), params
+    return (MeasuredSepsis if features else Sepsis)(params), params
+
+
+def state_features() -> np.ndarray:
+    """Return each state's 47 measurements, `float32[S, 47]`: the centre of its cluster, in standard units."""
+    return _tables()["state_cluster_centers"].astype(np.float32)
 
 
 def clinicians() -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 T = TypeVar("T")
 
@@ -53,3 +54,14 @@ def each(function: Callable[..., T], *stacks: object) -> T:
     if len(jax.tree.leaves(stacks)[0]) == 1:
         return stack_of_one(function(*first(stacks)))
     return jax.vmap(function)(*stacks)
+
+
+@custom_vmap
+def largest(count: Array) -> Array:
+    """`count`, or under `vmap` the largest of all. A loop of that length need not select its carry."""
+    return count
+
+
+@largest.def_vmap
+def _largest_of_all(size: int, mapped: object, counts: Array) -> tuple[Array, bool]:
+    return largest(counts.max(0)), False

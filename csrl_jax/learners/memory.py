@@ -25,6 +25,7 @@ class Shapes(NamedTuple):
         allowed: `obs -> bool[K, A]` for a raw observation, for stores that enumerate states.
         interleaved: several episodes are open at once, so their transitions arrive mixed.
         parallel: the most transitions that arrive at once, or None if the environment is the caller's.
+        evidence: the restrictions whose masks a `SharedLearner` may `consult`.
     """
 
     obs: Any
@@ -33,6 +34,7 @@ class Shapes(NamedTuple):
     allowed: Callable[[ArrayTree], Array]
     interleaved: bool = False
     parallel: int | None = None
+    evidence: tuple[int, ...] = ()
 
 
 class Transition(NamedTuple):
@@ -48,6 +50,7 @@ class Transition(NamedTuple):
         gap: how many kept transitions ago its episode's previous one was added, where 1 is the one just
             before. It means nothing at step 0.
         note: that of a `NotedChoice`, or None.
+        allowed: `bool[K, A]` at `obs`. Only the memory of a `SharedLearner` gets it.
     """
 
     step: Array
@@ -61,6 +64,7 @@ class Transition(NamedTuple):
     next_allowed: Array
     gap: Array | int = 1
     note: ArrayTree | None = None
+    allowed: Any = None
 
     def cleaned(self) -> "Transition":
         """Nothing is bootstrapped from a terminal state, but zero times its NaN would be NaN."""

@@ -12,6 +12,7 @@ from jax import Array
 from csrl_jax.base.control import first, stack_of_one
 from csrl_jax.learners.auto import heads
 from csrl_jax.learners.auto.learner import AutoDQN
+from csrl_jax.learners.auto.replay import SharedBatch
 from csrl_jax.learners.deep import common
 from csrl_jax.learners.deep.dqn import DoubleDQN
 from csrl_jax.learners.deep.optimizer import NetworkState
@@ -21,7 +22,7 @@ from csrl_jax.learners.network import Layer, layers_of, params_of
 from csrl_jax.learners.pqn.learner import PQN, Actor, Lesson
 from csrl_jax.learners.pqn.rollout import Note, Rollout, at, successors
 from csrl_jax.learners.protocol import Choice, Learner, NotedChoice, Report, update_in_stack
-from csrl_jax.learners.replay import Batch, SharedBatch
+from csrl_jax.learners.replay import Batch
 from csrl_jax.native import calls
 from csrl_jax.native.calls import Head
 
@@ -94,6 +95,8 @@ def _train_rainbow(
 
 class NativeAuto(AutoDQN):
     def _outputs(self, weights: heads.Weights, x: Array) -> Array:
+        if len(x) > 1:
+            return heads.on_features(weights, calls.outputs(weights.torso, x))
         return calls.forward(Head.SHARED, weights.torso, x, weights[1:], actions=len(weights.rows) - 1)
 
     def _train(

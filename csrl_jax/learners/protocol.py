@@ -151,6 +151,15 @@ class SharedLearner(Learner):
         """`actor`, which now leans to the actions `favoured: bool[A]` by `bonus` spreads of its values."""
         return actor
 
+    def consult(self, actor: Any, masks: Array) -> Any:
+        """`actor`, told the `masks: bool[R, A]` of the rules in `Shapes.evidence` at its next observation."""
+        return actor
+
+    @property
+    def consults(self) -> bool:
+        """Whether it uses `consult`. `U` then gains from a rule even in the episodes that it plays alone."""
+        return False
+
     @property
     def can_follow(self) -> bool:
         """Whether the selector `Randomised` may lead it by a rule, through `follow`."""
@@ -163,6 +172,15 @@ def is_shared(learner: Learner) -> TypeGuard[SharedLearner]:
 
 def can_follow(learner: Learner) -> bool:
     return is_shared(learner) and learner.can_follow
+
+
+def consults(learner: Learner) -> bool:
+    return is_shared(learner) and learner.consults
+
+
+def consulted(learner: Learner, actor: T, allowed: Array, evidence: tuple[int, ...]) -> T:
+    """`actor`, where the restrictions' masks are `allowed: bool[K, A]`."""
+    return learner.consult(actor, allowed[np.array(evidence)]) if evidence and is_shared(learner) else actor
 
 
 def actor_of(learner: Learner, states: ArrayTree, k: Array | int) -> ArrayTree:

@@ -1,4 +1,4 @@
-"""One ring of transitions for all K learners of a run, and two ways to draw n-step returns from it.
+"""One ring of transitions for all K learners of a run, and n-step returns from it.
 
 Nothing here costs more in a larger ring.
 """
@@ -20,14 +20,10 @@ from jax.typing import ArrayLike
 from csrl_jax.base.control import each, put, take
 from csrl_jax.base.masks import pack, unpack
 from csrl_jax.base.rows import RowFormat
-from csrl_jax.learners.auto.scales import Moments, Standardiser
-from csrl_jax.learners.deep import common
 from csrl_jax.learners.memory import Memory, Shapes, Store, Transition
 
 Field = TypeVar("Field")
 _LAST, _FIRST = 1, 2
-LOG_SHARE = 0.25
-"""The least share of every shared batch that comes from a log, if there is one."""
 
 
 class Ring(NamedTuple):
@@ -99,7 +95,7 @@ class Appending(Memory[Store]):
 
 @dataclass(frozen=True, eq=False)
 class RingMemory(Appending[Store]):
-    """What the two ways of drawing share. A transition's *count* is the number that came before it."""
+    """What `Replay` and `SharedReplay` share. A transition's *count* is the number that came before it."""
 
     shapes: Shapes
     capacity: int
@@ -287,81 +283,3 @@ class Replay(RingMemory[Buffer]):
 
     def sample(self, key: Array, store: Buffer, k: Array) -> Batch:
         return self.gather(store, self.slots(key, store, k, self.draws), k)
-
-
-class SharedBuffer(NamedTuple):
-    """A ring in which `sharing` is `Transition.shared`, packed, and what is known of its scales."""
-
-    ring: Ring
-    inputs: Moments
-    largest_reward: Array
-
-
-class SharedBatch(NamedTuple):
-    """n-step transitions with leading axes `[updates, batch_size]`, and the memory's latest scales.
-
-    Attributes:
-        obs, next_obs: `float[..., D]`, standardised.
-        trains: `bool[..., K]`, the heads that are due and allow every action of the transition.
-        next_allowed: `bool[..., K, A]`, packed.
-        largest_reward: in size.
-    """
-
-    obs: Array
-    next_obs: Array
-    action: Array
-    reward: Array
-    discount: Array
-    trains: Array
-    next_allowed: Array
-    inputs: Standardiser
-    largest_reward: Array
-
-
-@dataclass(frozen=True, eq=False)
-class SharedReplay(RingMemory[SharedBuffer]):
-    """One network draws one uniform batch for all of its heads. The fields are `Replay`'s, and one more.
-
-    Attributes:
-        logged: the first this many transitions are a log's, and are never overwritten.
-    """
-
-    logged: int = 0
-
-    @property
-    def _sharing(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((math.ceil(self.shapes.num_learners / 32),), jnp.uint32)
-
-    def init(self) -> SharedBuffer:
-        return SharedBuffer(self._empty(), Moments.none(common.width(self.shapes.obs)), jnp.float32(0))
-
-    def _append(self, store: SharedBuffer, transitions: Transition, keep: Array) -> SharedBuffer:
-        largest = jnp.where(keep, jnp.abs(transitions.reward), 0).max().astype(jnp.float32)
-        return SharedBuffer(
-            self._extended(store.ring, transitions, pack(transitions.shared), keep),
-            store.inputs.add_all(common.flatten(transitions.obs), keep),
-            jnp.maximum(store.largest_reward, largest),
-        )
-
-    def ready(self, store: SharedBuffer) -> Array:
-        """Until a reward other than zero has come, there is nothing to learn, and no scale to learn it in."""
-        ready = (store.ring.total >= self.warmup) & (store.largest_reward > 0)
-        return jnp.broadcast_to(ready, self.shapes.num_learners)
-
-    def _draw(self, key: Array, total: Array) -> Array:
-        """Transitions, by their counts."""
-        live = jnp.clip(total - self.logged, 0, self.capacity)
-        bits = (jax.random.bits(key, self.draws, jnp.uint32) >> 1).astype(jnp.int32)
-        recent = jnp.maximum(total - 1 - bits % jnp.maximum(live, 1), 0)
-        if not self.logged:
-            return recent
-        share = jnp.maximum(LOG_SHARE, self.logged / (self.logged + live))
-        return jnp.where(np.arange(self.draws[1]) < share * self.draws[1], bits % self.logged, recent)
-
-    def sample(self, key: Array, store: SharedBuffer, k: Array) -> SharedBatch:
-        """`k: bool[K]` are the heads that are due."""
-        ring, inputs = store.ring, store.inputs.standardiser()
-        batch, taken = self._returns(ring, self._slot(self._draw(key, ring.total)), lambda *_: True)
-        allows = unpack(self._read(ring, jnp.stack(taken), "sharing"), self.shapes.num_learners).all(0)
-        obs, next_obs = (inputs(jax.vmap(common.flatten)(x)) for x in (batch.obs, batch.next_obs))
-        return SharedBatch(obs, next_obs, *batch[1:4], k & allows, batch[5], inputs, store.largest_reward)

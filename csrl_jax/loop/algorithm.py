@@ -35,6 +35,8 @@ from csrl_jax.learners.protocol import (
     actor_of,
     blank_report,
     can_follow,
+    consulted,
+    consults,
     is_shared,
 )
 from csrl_jax.loop.problem import Problem
@@ -129,6 +131,7 @@ class Algorithm:
         if offer and is_shared(learner):
             favoured = (arm == len(self.restrictions)) & take(seen.allowed, offer.guide)
             actor = learner.follow(actor, favoured, take(offer.bonus, arm))
+        actor = consulted(learner, actor, seen.allowed, self.shapes.evidence)
         obs, allowed = self.problem.perceive(seen.obs), take(seen.allowed, self.whose(episode.draw))
         given = self.key(Stream.ACT, number), learner.at_step(actor, episode.steps), obs, allowed
         made = learner.act(*given)
@@ -351,7 +354,7 @@ class Algorithm:
 
     def _situation(self, bandit: Bandit) -> Situation:
         leads = self._has_baseline and can_follow(self.learner)
-        return Situation(bandit.active, bandit.recent, self._has_baseline, leads, self.plans)
+        return Situation(bandit.active, bandit.recent, self._has_baseline, leads, self.plans, consults(self.learner))
 
     def _in_stack(self, learners: Array) -> Array:
         """The states of `learners: bool[K]`, as a mask over the stack. One state may serve them all."""
@@ -387,6 +390,7 @@ class Algorithm:
             next_allowed=after.allowed,
             gap=place - episode.latest if self.shapes.interleaved else 1,
             note=getattr(choice, "note", None),
+            allowed=before.allowed if is_shared(self.learner) else None,
         )
         absorbed = episode._replace(
             steps=episode.steps + 1,

@@ -17,7 +17,7 @@ from csrl_jax.base.control import first, put, stack_of_one, take
 from csrl_jax.base.masks import leading
 from csrl_jax.base.retuning import retuned
 from csrl_jax.base.xla import as_one_kernel, fits_one_kernel
-from csrl_jax.learners.protocol import Learner, update_in_stack
+from csrl_jax.learners.protocol import Learner, is_shared, update_in_stack
 from csrl_jax.loop.algorithm import Algorithm, Batches
 from csrl_jax.loop.simulator import LOG_SIZE, Simulator
 from csrl_jax.loop.state import Episode, Learners, State, Status, World
@@ -97,6 +97,7 @@ def _tiny(simulator: Simulator, state: State) -> Simulator | None:
         not algorithm.native
         or simulator.parallel > 1
         or len(algorithm.restrictions) > 1
+        or is_shared(algorithm.learner)
         or size > _TINY_WORLD
     ):
         return None

@@ -11,7 +11,7 @@ from typing import Any
 from csrl_jax.base import trees
 from csrl_jax.learners.deep.dqn import DoubleDQN
 from csrl_jax.learners.deep.rainbow import Rainbow
-from csrl_jax.learners.protocol import can_follow
+from csrl_jax.learners.protocol import can_follow, consults
 from csrl_jax.learners.ucrl.tabular import UCRL
 from csrl_jax.rules.sets import UNRESTRICTED, Restrictions
 from csrl_jax.selection.randomised import Randomised
@@ -67,7 +67,11 @@ class Effects:
             (randomised and not never, ["elimination"], "Randomised drops rules by a test of its own"),
             (randomised, ["return_range"], "Randomised finds the scale of returns itself"),
             (UNRESTRICTED not in names, set(draws) - {"selector.recency"}, "U is left out"),
-            (randomised and not traits.plans, ["selector.caution"], "the learner is not a planner"),
+            (
+                randomised and not traits.plans and not consults(method.learner),
+                ["selector.caution"],
+                "the learner is neither a planner nor `AutoDQN`",
+            ),
             (
                 randomised and not can_follow(method.learner),
                 ["selector.share"],

@@ -10,7 +10,7 @@ from jax import Array, lax
 from csrl_jax.base.control import first, put, take
 from csrl_jax.base.keys import Stream, stream_key
 from csrl_jax.base.sums import Sum
-from csrl_jax.learners.protocol import actor_of
+from csrl_jax.learners.protocol import actor_of, consulted
 from csrl_jax.loop.problem import Problem
 from csrl_jax.loop.state import Settings, State
 from csrl_jax.rules.rule import View
@@ -21,7 +21,7 @@ LONGEST_EPISODE = 2**20
 
 
 class Position(NamedTuple):
-    """Where an episode stands. `key` is a key's data, and `allowed` is `bool[A]`."""
+    """Where an episode stands. `key` is a key's data, and `allowed` is `bool[K, A]`."""
 
     key: Array
     obs: Any
@@ -56,7 +56,7 @@ class Evaluation:
     k: Array
 
     def _allowed(self, view: View) -> Array:
-        return take(self.restrictions.allowed(view, self.problem.num_actions)[0], self.k)
+        return self.restrictions.allowed(view, self.problem.num_actions)[0]
 
     def _start(self, episode: Array, carried: View) -> Position:
         key, reset_key = jax.random.split(stream_key(self.settings.seed, Stream.EVALUATE, episode))
@@ -82,9 +82,8 @@ class Evaluation:
         def step(carry: tuple[Cursor, Array]) -> tuple[Cursor, Array]:
             (_, returns, episode, at), left = carry
             key, step_key = jax.random.split(jax.random.wrap_key_data(at.key, impl="philox4x32"))
-            action = learner.greedy(
-                learner.at_step(actor, at.steps), self.problem.perceive(at.obs), at.allowed
-            )
+            now = learner.at_step(consulted(learner, actor, at.allowed, self.restrictions.evidence), at.steps)
+            action = learner.greedy(now, self.problem.perceive(at.obs), take(at.allowed, self.k))
             view, reward, _, last, restart = self.problem.step(step_key, at.env_state, action)
             total = at.reward.add(reward)
             after = Position(

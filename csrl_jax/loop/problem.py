@@ -235,4 +235,5 @@ class Problem:
             num_actions=self.num_actions,
             num_learners=len(restrictions),
             allowed=lambda obs: restrictions.at_observation(obs, self.num_actions),
+            evidence=restrictions.evidence,
         )

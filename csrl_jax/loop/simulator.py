@@ -19,7 +19,7 @@ from csrl_jax.base.keys import Stream
 from csrl_jax.base.masks import rank
 from csrl_jax.base.retuning import once
 from csrl_jax.base.rows import RowFormat
-from csrl_jax.learners.protocol import actor_of
+from csrl_jax.learners.protocol import actor_of, consulted
 from csrl_jax.loop.algorithm import Algorithm, Device, Policy
 from csrl_jax.loop.state import NEVER, Bandit, Episode, Move, Record, Seen, Slots, State, Status, World
 from csrl_jax.rules.rule import View
@@ -243,8 +243,9 @@ class Simulator:
         actor = actor_of(learner, state.acting, self._place(state)(k))
 
         def greedy(obs: ArrayTree, step: Array | None = None) -> Array:
-            allowed = algorithm.shapes.allowed(obs)[k]
-            return learner.greedy(learner.at_step(actor, step), problem.perceive(obs), allowed)
+            allowed = algorithm.shapes.allowed(obs)
+            now = learner.at_step(consulted(learner, actor, allowed, algorithm.shapes.evidence), step)
+            return learner.greedy(now, problem.perceive(obs), allowed[k])
 
         plan = take(state.learners.reports.switches, k)
         changed = (plan == 0) | (plan != take(slots.valued_plan, k))

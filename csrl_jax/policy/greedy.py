@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +18,7 @@ from csrl_jax.base.columns import Columns
 from csrl_jax.base.errors import InputError
 from csrl_jax.base.inputs import fields_of
 from csrl_jax.base.masks import with_fallback
-from csrl_jax.learners.protocol import Learner, Traits
+from csrl_jax.learners.protocol import Learner, Traits, consulted
 from csrl_jax.policy import export, privacy
 from csrl_jax.rules.layouts import agreed
 from csrl_jax.rules.rule import View
@@ -39,6 +39,7 @@ class Policy:
         columns: the names of the observation's entries; by default those that its rules know, if any.
             With no scaling, the learner is shown the missing values of the optional ones, as NaN.
         labels: the actions' labels; by default those that its rules know, if any.
+        evidence: the run's restrictions, if the learner consults them.
     """
 
     learner: Learner
@@ -50,6 +51,7 @@ class Policy:
     first_action: int = 0
     columns: Columns | None = None
     labels: tuple[Hashable, ...] | None = None
+    evidence: Restrictions | None = None
 
     def __post_init__(self) -> None:
         rules = self.restrictions.bound(self.columns, self.labels)
@@ -143,7 +145,12 @@ class Policy:
         self, obs: ArrayTree, written: Array, hard: Array, mask: Array, step: Array
     ) -> tuple[Array, Array]:
         seen = obs if self.scale_observation is None else self.scale_observation(obs)
-        now, hard = self.learner.at_step(self._acting, step), hard & mask
+        actor, hard = self._acting, hard & mask
+        if self.evidence and (kept := self.evidence.evidence):
+            rules = replace(self.evidence.only(*(self.evidence.names[k] for k in kept)), hard=None)
+            masks = rules.bound(self.columns, self.labels).written(View(obs), self.num_actions)[0]
+            actor = consulted(self.learner, actor, with_fallback(masks, hard)[0], tuple(range(len(kept))))
+        now = self.learner.at_step(actor, step)
         action = self.learner.greedy(now, seen, with_fallback(written, hard)[0][0])
         ok = hard.any() & self._is_valid(obs, seen)
         return jnp.where(ok, action + self.first_action, export.NO_ACTION).astype(jnp.int32), ok

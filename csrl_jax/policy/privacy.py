@@ -8,10 +8,11 @@ import numpy as np
 from jax import Array
 from scipy.stats import rankdata
 
-from csrl_jax.learners.auto.learner import Actor
+from csrl_jax.learners.auto.learner import Actor, Head
 from csrl_jax.learners.auto.scales import Standardiser
 from csrl_jax.learners.lsvi.finite import Table
 from csrl_jax.learners.lsvi.stored import Linear
+from csrl_jax.learners.network import Layer
 from csrl_jax.learners.protocol import Learner
 from csrl_jax.learners.ucrl.linear import LinearUCRL
 from csrl_jax.learners.ucrl.tabular import UCRL
@@ -25,27 +26,33 @@ def _ranks(q: Array) -> Array:
     return jnp.asarray(rankdata(np.asarray(q), "min", axis=-1), np.float32)
 
 
-def _coarse(actor: Actor) -> Actor:
-    """The same network, whose inputs are standardised by round numbers, with the rest in its first layer.
+def _coarse(inputs: Standardiser, first: Layer) -> tuple[Standardiser, Layer]:
+    """The same first layer, on inputs that are standardised by round numbers.
 
     After one person the mean is that person's row, and after two the mean and the spread give both.
     """
-    mean, inverse = (np.asarray(x, float) for x in actor.inputs)
-    varies, (first, *later) = inverse > 0, actor.weights.torso
+    mean, inverse = (np.asarray(x, float) for x in inputs)
+    varies = inverse > 0
     unit = 2 ** np.ceil(-np.log2(np.where(varies, inverse, 1)))
     centre, kernel = np.where(varies, np.round(mean / unit) * unit, 0), np.asarray(first.kernel, float)
     first = first._replace(
         kernel=(kernel * (inverse * unit)[:, None]).astype(np.float32),
         bias=jnp.asarray(np.asarray(first.bias) + ((centre - mean) * inverse) @ kernel, np.float32),
     )
-    inputs = Standardiser(*(jnp.asarray(x, np.float32) for x in (centre, varies / unit)))
-    return actor._replace(inputs=inputs, weights=actor.weights._replace(torso=(first, *later)))
+    return Standardiser(*(jnp.asarray(x, np.float32) for x in (centre, varies / unit))), first
+
+
+def _with_coarse_inputs(actor: Actor) -> Actor:
+    (weights, inputs, values), linear = actor.head, actor.linear
+    inputs, first = _coarse(inputs, weights.torso[0])
+    head = Head(weights._replace(torso=(first, *weights.torso[1:])), inputs, values)
+    return actor._replace(head=head, linear=linear._make([*_coarse(*linear[:2]), *linear[2:]]))
 
 
 def discreet(learner: Learner, state: Any) -> Any:
     """A state that chooses as `state` does, and says less about the data behind it."""
     if isinstance(state, Actor):
-        return jax.tree.map(jnp.asarray, _coarse(state))
+        return jax.tree.map(jnp.asarray, _with_coarse_inputs(state))
     if isinstance(learner, UCRL | LinearUCRL):
         return state._replace(q=_ranks(state.q))
     if isinstance(table := getattr(state, "policy", None), Table):

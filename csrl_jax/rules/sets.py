@@ -125,6 +125,11 @@ class Restrictions:
         """The fields of a `View` that any rule needs."""
         return frozenset({"obs"}).union(*(rule.reads for rule in (*self.rules, self.hard) if rule))
 
+    @property
+    def evidence(self) -> tuple[int, ...]:
+        """The rules that every learner may see. One that reads more than the observation would leak that."""
+        return tuple(k for k, rule in enumerate(self.rules) if rule and rule.reads <= {"obs"})
+
     def unguarded(self, view: View, num_actions: int) -> tuple[Array, Array, Array | None]:
         """The masks exactly as the user's functions give them, `bool[K, A]` and the hard `bool[A]`.
 

@@ -6,6 +6,7 @@ import jax
 import xarray as xr
 
 from csrl_jax.base.errors import InputError
+from csrl_jax.learners.protocol import consults
 from csrl_jax.loop.problem import Problem
 from csrl_jax.policy.greedy import Policy
 from csrl_jax.results.collect import CAUSES, RunOutput, label
@@ -56,4 +57,5 @@ class SweepResult(Result):
             num_actions=self._problem.num_actions,
             scale_observation=self._problem.seen_by(run.settings.learner).scale_observation,
             example=self._example,
+            evidence=run.restrictions if consults(run.settings.learner) else None,
         )

@@ -101,6 +101,7 @@ class Situation(NamedTuple):
     baseline: bool
     leads: bool
     plans: bool
+    consults: bool = False
 
 
 class Selector(Protocol):

@@ -21,8 +21,11 @@ _FIRST_BONUS, _BONUS_RANGE = 0.3, (1e-3, MOST_BONUS)
 _BONUS_RATES, _TOLERANCES = (0.2, 0.05), (0.1, 0.02)
 """For an arm that follows a rule, and for one that follows a screening's safe policy. A bonus settles where
 its arm is a tolerance behind what it follows, in standard deviations of a return."""
-_TRIALS = 1.8
-"""With a planner, the rules together get episode h with a probability of at least about this over sqrt(h)."""
+_TRIALS, _SETTLED = 1.0, 0.5
+"""Beside a `U` that explores well, the rules together get episode h with a probability of at least about the
+first over sqrt(h). A rule's part of that falls once it is behind `U` by the second, in standard errors."""
+_PATIENCE = 30.0
+"""The episodes after which a rule that is ahead of `AutoDQN`'s `U` bears half of the `caution`."""
 PRIOR_EPISODES = 30.0
 """The most that a screening's estimate counts for."""
 
@@ -61,6 +64,12 @@ class Estimates(NamedTuple):
         """The standard error of each arm's mean."""
         return jnp.sqrt(self.variances() / jnp.maximum(self.weight, 1e-6))
 
+    def undecided(self) -> Array:
+        """From 1 for an arm that may be as good as `U`, to 0 for one that is clearly worse."""
+        squares = self.variances() / jnp.maximum(self.weight, 1)
+        lead = (self.mean - self.mean[0]) / jnp.sqrt(squares + squares[0])
+        return jnp.where(self.weight > 0, jnp.minimum(2 * jax.scipy.special.ndtr(lead + _SETTLED), 1), 1)
+
     def recent(self) -> Array:
         """`float[K]`: a cautious estimate of each learner's return, to name the best policy by."""
         return jnp.where(self.weight > 0, self.unit * (self.mean - self.errors()), -jnp.inf)[:-1]
@@ -78,7 +87,7 @@ class Randomised(Selector):
         alone: of the episodes, the least that `U` gets with no lead. Verdicts rest on these.
         risk: a rough bound on the probability that a run drops any rule that changes nothing.
         recency: the i-th of h episodes weighs about `(i / h) ** recency`.
-        caution: with a planner, a rule's recent return counts for this many standard errors less.
+        caution: with a planner or `AutoDQN`, a rule's return counts for this many standard errors less.
     """
 
     share: float = 0.3
@@ -117,11 +126,14 @@ class Randomised(Selector):
 
     def prepare(self, state: Estimates, situation: Situation) -> Estimates:
         """With the offer that the returns so far call for. It does not depend on the open episodes."""
-        active, _, baseline, leads, plans = situation
+        active, _, baseline, leads, plans, consults = situation
         arms, mean, errors = jnp.arange(len(state.mean)), state.mean, state.errors()
-        if baseline and plans:  # an optimistic `U` explores well, so the burden of proof is on the rules
-            mean -= self.caution * errors * (arms > 0)
-        rules = jnp.append(active, False) & (arms > 0) & (state.weight > 0)
+        is_rule, wary = jnp.append(active, False) & (arms > 0), baseline and (plans or consults)
+        if wary:  # this `U` explores well by itself, so the burden of proof is on the rules
+            patience = 0 if plans else _PATIENCE * (mean > mean[0])
+            caution = self.caution * (state.episodes + 1) / (state.episodes + 1 + patience)
+            mean -= caution * errors * ((arms > 0) & (plans | (arms < arms[-1])))
+        rules = is_rule & (state.weight > 0)
         guide = masked_argmax(mean - errors, rules)
         led = leads & rules.any() & (mean[guide] > mean[0])
         open_, tried = jnp.append(active, led), state.weight > 0
@@ -133,9 +145,9 @@ class Randomised(Selector):
             floors = (arms == 0) * self.alone + (arms == arms[-1]) * led * jnp.maximum(
                 self.share - self.alone, 0
             )
-            if plans:  # caution alone would leave the rules too few episodes for a verdict
-                trials = (1 - self.alone) * _TRIALS / jnp.sqrt(state.episodes + 2 * _TRIALS**2)
-                floors += trials * (open_ & (arms > 0)) / jnp.maximum(active.sum() - 1, 1)
+            if wary:  # caution alone would leave the rules too few episodes for a verdict
+                trials = (1 - self.alone) * _TRIALS / jnp.sqrt(state.episodes + 6)
+                floors += trials * state.undecided() * is_rule / jnp.maximum(active.sum() - 1, 1)
             chances = floors + (1 - floors.sum()) * chances
         return state._replace(offer=Offer(chances.astype(jnp.float32), guide, state.bonus))
 

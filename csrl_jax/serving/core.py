@@ -16,7 +16,7 @@ from csrl_jax.base.inputs import fields_of
 from csrl_jax.deployment import Budget
 from csrl_jax.elimination import Elimination
 from csrl_jax.learners.memory import Shapes
-from csrl_jax.learners.protocol import Learner
+from csrl_jax.learners.protocol import Learner, consults
 from csrl_jax.loop.effects import Effects
 from csrl_jax.loop.fingerprint import Fingerprint
 from csrl_jax.loop.methods import Method, Run, make_settings, resolve_one
@@ -249,6 +249,7 @@ class Core:
             first_action=self._first_action,
             columns=self._schema.columns,
             labels=self._schema.labels,
+            evidence=self._rules if consults(learner) else None,
         )
 
     def _programs(self, settings: Settings) -> tuple[Callable[[Any], Any] | None, Programs]:
@@ -262,5 +263,5 @@ class Core:
         def allowed(state: Any) -> jax.Array:
             return rules.at_observation(state + first if first else state, size)
 
-        shapes = Shapes(jax.eval_shape(problem.perceive, obs), size, len(rules), allowed, self._many)
+        shapes = Shapes(jax.eval_shape(problem.perceive, obs), size, len(rules), allowed, self._many, None, rules.evidence)
         return problem.scale_observation, Programs(problem, rules, shapes, obs, settings, self._reader.look)

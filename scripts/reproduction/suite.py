@@ -6,6 +6,7 @@ left out of its tuning.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from csrl_jax.learners.deep.dqn import DoubleDQN
@@ -13,7 +14,7 @@ from csrl_jax.loop.methods import Method
 from csrl_jax.rules.sets import UNRESTRICTED, Restrictions, restrictions
 from csrl_jax.tasks import education, hiv, lander, methods, recommender
 from csrl_jax.tasks.task import Preset, Task
-from scripts.reproduction import bad_rules, classic, selectors, sepsis
+from scripts.reproduction import bad_rules, classic, noisy, selectors, sepsis
 
 BASELINE = "tuned baseline"
 SCALINGS: dict[str, dict[str, Any]] = {
@@ -54,6 +55,9 @@ SEARCHED: dict[str, tuple[DoubleDQN, dict[str, float]]] = {
         {"updates_per_step": 1 / 2, "epsilon_decay": 0.997},
     ),
     "sepsis": (DoubleDQN(value_range=(0.0, 1.0), replay_size=30_000), {"updates_per_step": 1 / 2}),
+    "offers": (DoubleDQN(), {}),
+    "nudges": (DoubleDQN(), {}),
+    "deep-sea": (DoubleDQN(), {}),
 }
 """The learners that `scripts/tune.py` searched from `SEARCH_START`, and the changes at which it ended."""
 
@@ -71,6 +75,9 @@ ENTRIES = {
     "cartpole": Entry(200, 0.99, 500.0, lambda: _of_suite("cartpole", classic.cartpole)),
     "acrobot": Entry(150, 0.99, -70.0, lambda: _of_suite("acrobot", classic.acrobot)),
     "sepsis": Entry(5000, 0.99, 0.875, lambda: _of_suite("sepsis", sepsis.problem)),
+    "offers": Entry(3000, 0.99, 0.28, lambda: _of_suite("offers", partial(noisy.problem, "offers"))),
+    "nudges": Entry(400, 0.9, 4.14, lambda: _of_suite("nudges", partial(noisy.problem, "nudges"))),
+    "deep-sea": Entry(3000, 0.99, 0.99, lambda: _of_suite("deep-sea", noisy.deep_sea)),
     "recommender": Entry(
         5000, None, 369.85, lambda: _of_paper(recommender, ("g4", "e4"), bad_rules.recommender)
     ),

@@ -1,65 +1,103 @@
-"""Double DQN for all restrictions at once, which finds the scales of its inputs and values itself."""
+"""A Bayesian linear model and a network for all restrictions at once, each trusted as far as it predicts."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from chex import ArrayTree
 from flax import struct
 from jax import Array, lax
 
-from csrl_jax.base.control import select, take
+from csrl_jax.base.control import first, select, take
 from csrl_jax.base.errors import check_count, check_number
 from csrl_jax.base.masks import masked_argmax, pick, unpack
-from csrl_jax.learners.auto import heads
+from csrl_jax.learners.auto import fitting, heads
+from csrl_jax.learners.auto.fitting import Fit
 from csrl_jax.learners.auto.heads import Weights
+from csrl_jax.learners.auto.linear import Linear, leanings
+from csrl_jax.learners.auto.replay import Held, SharedBatch, SharedReplay
 from csrl_jax.learners.auto.scales import Moments, Standardiser, ValueScale
 from csrl_jax.learners.deep import common, optimizer
 from csrl_jax.learners.deep.optimizer import NetworkState
 from csrl_jax.learners.memory import Shapes
 from csrl_jax.learners.protocol import Choice, Report, SharedLearner, Traits
-from csrl_jax.learners.replay import SharedBatch, SharedReplay
 from csrl_jax.selection.randomised import MOST_BONUS
 
 _SCALE_RATE = 0.01
 """How far the value scale moves toward a burst's targets, once it has seen a hundred."""
+_GROWTH = 10
+"""The posterior is fitted again once one in this many of the transitions is new."""
+_TEST_ROWS, _TEST_MEMORY, _SHARES = 512, 0.7, (0.2, 0.45)
+"""Trust rises from 0 to 1 between these shares of the network in the mixture that predicts best."""
+_TEMPER = 0.4
+"""Actions are drawn as if the posterior had this share of its spread."""
+
+
+class Head(NamedTuple):
+    """The network with one head, and its scales."""
+
+    weights: Weights
+    inputs: Standardiser
+    values: ValueScale
+
+
+class Posterior(NamedTuple):
+    """The latest fit, and how far the network is trusted beside it.
+
+    Attributes:
+        rival: the network as it was then. Both are tested on the transitions that have come since.
+        errors: `float[2, 2]`, the fading products of the model's and the network's errors in those tests.
+        trust: the network's share of a value.
+        total, updates: the replay's and the network's, then.
+    """
+
+    fit: Fit
+    rival: Head
+    errors: Array
+    trust: Array
+    total: Array
+    updates: Array
 
 
 class AutoState(NamedTuple):
     network: NetworkState
     inputs: Standardiser
     values: ValueScale
+    posterior: Posterior
 
 
 class Actor(NamedTuple):
-    """One head, ready to act.
+    """One restriction, ready to act.
 
     Attributes:
-        k: its restriction.
+        k: its number.
+        masks: `bool[R, A]`, of the rules that are evidence.
         favoured: `bool[A]`, the actions of the rule that leads it, if any does.
         bonus: what a favoured action gains, in spreads of the values.
     """
 
-    weights: Weights
-    inputs: Standardiser
-    values: ValueScale
+    head: Head
+    linear: Linear
+    trust: Array
     updates: Array
     k: Array
+    masks: Array
     favoured: Array
     bonus: Array
 
 
-def _anchored(q: Array, safe: Array, bonus: Array, allowed: Array) -> tuple[Array, Array]:
-    """The greedy action, and the chances if an action is drawn by the weights `safe` and given the bonus.
+def _head(state: AutoState, k: Array) -> Head:
+    torso, *last = state.network.params
+    return Head(Weights(torso, *take(last, k)), state.inputs, state.values)
 
-    The values of actions that a log lacks can be anything, so the first bonus must outweigh them all.
-    """
-    bonus /= jnp.maximum(1 - bonus / MOST_BONUS, 1e-3)
-    top, usual = masked_argmax(q, allowed), 2 * safe >= safe.max()
-    kept = jnp.where(q + bonus < pick(q, top), 0.0, safe / jnp.maximum(safe.sum(), 1e-30))
-    chances = kept + (1 - kept.sum()) * (jnp.arange(len(q)) == top)
-    return masked_argmax(q - bonus * ~usual, allowed), chances
+
+def _log_odds(q: Array, deviations: Array, best: Array) -> Array:
+    """That a draw from the posterior ranks each action above the `best`, by the cubic of Page (1977)."""
+    gaps = deviations - pick(deviations, best)[:, None]
+    z = jnp.maximum((q - pick(q, best)) / (_TEMPER * jnp.sqrt((gaps**2).mean(0)) + 1e-12), -1e3)
+    return 1.6 * z + 0.07 * z**3
 
 
 @struct.dataclass
@@ -96,6 +134,10 @@ class AutoDQN(SharedLearner):
         return Traits(train_every=self.train_every, one_hot=True)
 
     @property
+    def consults(self) -> bool:
+        return True
+
+    @property
     def can_follow(self) -> bool:
         return self.anchor is None
 
@@ -115,21 +157,21 @@ class AutoDQN(SharedLearner):
         weights = heads.initial_weights(key, (inputs, *self.hidden), shapes.num_learners, shapes.num_actions)
         zeros = jax.tree.map(jnp.zeros_like, weights)
         trained = NetworkState(weights, weights, zeros, zeros, jnp.int32(0), unrestricted)
-        return AutoState(trained, Moments.none(inputs).standardiser(), ValueScale(zero, zero))
+        scales = Moments.none(inputs).standardiser(), ValueScale(zero, zero)
+        linear = Linear.blank(jax.random.fold_in(key, 1000), scales[0], shapes.num_actions, len(shapes.evidence))
+        priors = jnp.full(linear.layout.groups().max() + 1, fitting.FIRST_PRIOR, jnp.float32)
+        rival = Head(Weights(weights.torso, *first(weights[1:])), *scales)
+        never = jnp.zeros((2, 2), jnp.float32), zero, jnp.int32(0), jnp.int32(0)
+        return AutoState(trained, *scales, Posterior(Fit(linear, priors, jnp.bool(False)), rival, *never))
 
     def actor(self, states: AutoState, k: Array | int) -> Actor:
-        trained, inputs, values = jax.tree.map(lambda x: x[0], states)
-        torso, rows, offset = trained.params
-        nothing, k = jnp.zeros(rows.shape[1] - 1, bool), jnp.int32(k)
-        return Actor(
-            Weights(torso, *take((rows, offset), k)),
-            inputs,
-            values,
-            trained.updates,
-            k,
-            nothing,
-            jnp.float32(0),
-        )
+        state, k = first(states), jnp.int32(k)
+        linear, trust = state.posterior.fit.linear, state.posterior.trust
+        masks, nothing = (jnp.zeros((*x, linear.layout.actions), bool) for x in ([linear.layout.rules], []))
+        return Actor(_head(state, k), linear, trust, state.network.updates, k, masks, nothing, jnp.float32(0))
+
+    def consult(self, actor: Actor, masks: Array) -> Actor:
+        return actor._replace(masks=masks)
 
     def follow(self, actor: Actor, favoured: Array, bonus: Array) -> Actor:
         return actor._replace(favoured=favoured, bonus=bonus)
@@ -138,26 +180,24 @@ class AutoDQN(SharedLearner):
         return heads.outputs(weights, x)
 
     def _consider(self, actor: Actor, obs: ArrayTree, allowed: Array) -> tuple[Array, Array, Array]:
-        """The head's outputs, its best action once the bonus is added, and each action's chance.
-
-        Epsilon's floor explores all allowed actions. Its decaying part keeps to the favoured ones.
-        """
-        q = self._outputs(actor.weights, actor.inputs(common.flatten(common.batch_of_one(obs))))[0]
-        if self.anchor is None:
-            best, favoured = (
-                masked_argmax(q + actor.bonus * actor.favoured, allowed),
-                actor.favoured & allowed,
-            )
-            choice = jnp.arange(len(allowed)) == best
-        else:
-            favoured = jnp.where(allowed, self.anchor(obs)[actor.k], 0.0)
-            best, choice = _anchored(q, favoured, actor.bonus, allowed)
+        """Each action's value, the best one once any bonus is added, and each one's chance."""
+        x, (weights, inputs, (centre, spread)) = common.flatten(common.batch_of_one(obs)), actor.head
+        linear = actor.linear.values(actor.linear.features(x), leanings(actor.masks, allowed)[None])[0]
+        linear *= 1 - actor.trust
+        values = linear[0] + actor.trust * (centre + spread * self._outputs(weights, inputs(x))[0])
+        unit = jnp.where(spread > 0, spread, 1.0)
+        q = (values - centre) / unit + actor.bonus * actor.favoured
+        best = masked_argmax(q, allowed)
         steps = actor.updates.astype(jnp.float32) * (self.train_every / self.updates)
-        early = jnp.maximum(self.epsilon_decay**steps - self.epsilon_floor, 0)
-        near = jnp.where(favoured.any(), favoured, allowed)
-        greedy = (1 - early - self.epsilon_floor) * choice
-        explored = early * near / near.sum() + self.epsilon_floor * allowed / allowed.sum()
-        return q, best, jnp.maximum(greedy, 0) + explored
+        odds = _log_odds(q, linear[1:] / unit, best)
+        if self.anchor is not None:
+            safe = jnp.where(allowed, self.anchor(obs)[actor.k], 0.0)
+            safe, doubt = safe / jnp.maximum(safe.max(), 1e-30), -2 * actor.bonus / jnp.maximum(1 - actor.bonus / MOST_BONUS, 1e-9)
+            best = masked_argmax(odds + jnp.where(2 * safe >= 1, 0.0, doubt), allowed)
+            odds += jnp.maximum(jnp.log(safe), doubt)
+        chances = jax.nn.softmax(jnp.where(allowed, jnp.nan_to_num(odds), -jnp.inf))
+        floor = jnp.maximum(self.epsilon_floor, actor.trust * self.epsilon_decay**steps)
+        return values, best, (1 - floor) * chances + floor * allowed / allowed.sum()
 
     def greedy(self, state: Actor, obs: ArrayTree, allowed: Array) -> Array:
         return self._consider(state, obs, allowed)[1]
@@ -166,10 +206,9 @@ class AutoDQN(SharedLearner):
         return self._consider(state, obs, allowed)[2]
 
     def act(self, key: Array, state: Actor, obs: ArrayTree, allowed: Array) -> Choice:
-        q, best, chances = self._consider(state, obs, allowed)
-        waits = -jnp.log1p(-jax.random.uniform(key, q.shape, jnp.float32))  # the first of these clocks wins
+        values, best, chances = self._consider(state, obs, allowed)
+        waits = -jnp.log1p(-jax.random.uniform(key, values.shape, jnp.float32))  # the first of these clocks wins
         action = masked_argmax(chances / (waits + 1e-30), allowed)
-        values = state.values.centre + state.values.spread * q
         return Choice(action, pick(values, action), self.gamma * pick(values, best))
 
     def update(self, key: Array, state: AutoState, burst: SharedBatch) -> tuple[AutoState, Report]:
@@ -178,10 +217,11 @@ class AutoDQN(SharedLearner):
     def update_if(
         self, due: Array | bool, key: Array, state: AutoState, burst: SharedBatch
     ) -> tuple[AutoState, Report]:
-        first = ValueScale(jnp.float32(0), burst.largest_reward)
-        old = select(state.values.spread > 0, state.values, first)
+        held, paid = burst.held, burst.held.largest_reward > 0
+        old = select(state.values.spread > 0, state.values, ValueScale(jnp.float32(0), held.largest_reward + ~paid))
         reward = (burst.reward - (1 - burst.discount) * old.centre) / old.spread
-        trained, sums = self._train(due, state.network, burst._replace(reward=reward))
+        trained, sums = self._train(due, state.network, burst._replace(reward=reward, trains=burst.trains & paid))
+        trained = trained._replace(updates=paid * trained.updates)
 
         counts, losses, targets, squares = sums.T
         count, bursts = jnp.maximum(counts.sum(), 1), trained.updates / self.updates
@@ -196,8 +236,41 @@ class AutoDQN(SharedLearner):
 
         trained = trained._replace(params=rescaled(trained.params), target=rescaled(trained.target))
         q = jnp.where(counts > 0, old.centre + old.spread * targets / jnp.maximum(counts, 1), 0.0)
-        scales = select(jnp.asarray(due), (burst.inputs, new), state[1:])
-        return AutoState(trained, *scales), Report(losses / jnp.maximum(counts, 1), q)
+        state = AutoState(trained, *select(due & paid, (held.inputs, new), state[1:3]), state.posterior)
+        report = Report(losses / jnp.maximum(counts, 1), q)
+        return state._replace(posterior=self._renewed(due, state, held)), report
+
+    def _renewed(self, due: Array | bool, state: AutoState, held: Held) -> Posterior:
+        """A new fit if the replay has grown enough, or the network's updates have doubled, as on a log."""
+        old, updates = state.posterior, state.network.updates
+        fresh = jnp.minimum(held.since(old.total), held.count)
+        due &= (fresh > held.count // _GROWTH) | (updates // 2 > old.updates)
+
+        def renew(_: Array, old: Posterior) -> Posterior:
+            errors = _TEST_MEMORY * old.errors + jnp.where(old.total > 0, self._test(old, held, fresh), 0.0)
+            fit = fitting.refit(old.fit, held, self.gamma)
+            share = (errors[0, 0] - errors[0, 1]) / (errors[0, 0] + errors[1, 1] - 2 * errors[0, 1] + 1e-12)
+            trust = jnp.where(errors.any(), jnp.clip((share - _SHARES[0]) / (_SHARES[1] - _SHARES[0]), 0, 1), old.trust) * ~fit.searches
+            return Posterior(fit, _head(state, jnp.int32(0)), errors * ~fit.searches, trust, held.total, updates)
+
+        return lax.fori_loop(jnp.int32(0), due.astype(jnp.int32), renew, old)
+
+    def _test(self, old: Posterior, held: Held, fresh: Array) -> Array:
+        """The products of the two's own temporal-difference errors, on the latest of the `fresh` rows."""
+        ages, linear = np.arange(min(_TEST_ROWS, held.room), dtype=np.int32), old.fit.linear.only_mean()
+        stride = jnp.maximum(fresh / len(ages), 1)
+        steps, real = held.steps(jnp.maximum(held.count - 1 - (ages * stride).astype(jnp.int32), 0)), ages < fresh
+        x, allowed = jnp.vstack([steps.obs, steps.next_obs]), jnp.vstack([steps.allowed, steps.next_allowed])
+        weights, inputs, (centre, spread) = old.rival
+        masks = leanings(jnp.vstack([steps.rules, steps.next_rules]), allowed)
+        both = linear.values(linear.features(x), masks)[:, 0], centre + spread * self._outputs(weights, inputs(x))
+        now, later = jnp.split(jnp.stack(both), 2, axis=1)
+        future = jnp.where(steps.terminated, 0.0, jnp.max(later, -1, where=steps.next_allowed, initial=-jnp.inf))
+        errors = jnp.where(real, steps.reward + self.gamma * future - pick(now, steps.action), 0.0)
+        errors = jnp.where(real, errors - errors.sum(1, keepdims=True) / jnp.maximum(real.sum(), 1), 0.0)
+        errors /= jnp.abs(errors).max() + 1e-30
+        products = errors @ errors.T
+        return jnp.nan_to_num(products * real.sum() / jnp.trace(products))
 
     def _train(
         self, due: Array | bool, state: NetworkState, burst: SharedBatch
