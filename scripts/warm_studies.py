@@ -28,7 +28,9 @@ def follow(
         reward, total = mean + 0.5 * x[:, 3] + rng.normal(size=len(ids)), total + mean.mean()
         columns = {"episode": ids, "step": day, "action": actions, "reward": reward}
         days.append(pd.DataFrame(x).add_prefix("x").assign(**columns, truncated=day == DAYS - 1))
-        x = np.column_stack([0.7 * x[:, 0] + 0.2 * (actions > 0), 0.8 * x[:, 1:] + 0.6 * rng.normal(size=(len(x), 7))])
+        x = np.column_stack(
+            [0.7 * x[:, 0] + 0.2 * (actions > 0), 0.8 * x[:, 1:] + 0.6 * rng.normal(size=(len(x), 7))]
+        )
         if cohort:
             cohort.observe(x, reward, truncated=day == DAYS - 1, episode=ids)
     return pd.concat(days, ignore_index=True), total
@@ -62,6 +64,9 @@ def study(seed: int, people: int, errs: float, cold: bool = True) -> dict[str, f
     def live(cohort: csrl.Cohort) -> float:
         return served(lambda ids, x, _: cohort.act(x, episode=ids), cohort)
 
-    found = {"practice": served(usual), "warm": live(csrl.Cohort.warm_start(screening, gamma=GAMMA, seed=seed))}
+    found = {
+        "practice": served(usual),
+        "warm": live(csrl.Cohort.warm_start(screening, gamma=GAMMA, seed=seed)),
+    }
     found["screened"] = served(lambda _, x, __: ranking(x)) if ranking else found["practice"]
     return found | ({"cold": live(csrl.Cohort(np.zeros(8), 3, gamma=GAMMA, seed=seed))} if cold else {})

@@ -1,14 +1,22 @@
 """Bringing what earlier releases stored of a run's learners and memory to today's form."""
 
 import math
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from chex import ArrayTree
 
+from csrl_jax.base import trees
+from csrl_jax.base.control import first, stack_of_one
+from csrl_jax.base.masks import unpack
 from csrl_jax.base.rows import RowFormat
 from csrl_jax.base.spaces import fitting_encoder, map_arrays
+from csrl_jax.learners.auto.heads import Weights
+from csrl_jax.learners.auto.learner import AutoState
+from csrl_jax.learners.auto.linear import DRAWS
+from csrl_jax.learners.auto.replay import SharedBuffer
+from csrl_jax.learners.auto.trust import Head, Posterior
 from csrl_jax.learners.replay import Ring
 from csrl_jax.learners.ucrl.sparse import LARGE
 
@@ -22,7 +30,7 @@ class Learned(Protocol):
     def store(self) -> ArrayTree: ...
 
     @property
-    def learners(self) -> ArrayTree: ...
+    def learners(self) -> Any: ...
 
     @property
     def copies(self) -> ArrayTree: ...
@@ -82,7 +90,9 @@ def one_hot(arrays: Arrays, like: Learned, space: object, obs: ArrayTree) -> Arr
     """
     name = ".store.rows" if ".store.rows" in arrays else ".store.buffer.rows"
     ring = jax.tree.leaves(like.store, is_leaf=lambda x: isinstance(x, Ring))[:1]
-    if name not in arrays or not (ring and isinstance(ring[0], Ring) and fitting_encoder(space, obs, False)):
+    if name not in arrays or isinstance(like.store, SharedBuffer):
+        return arrays
+    if not (ring and isinstance(ring[0], Ring) and fitting_encoder(space, obs, False)):
         return arrays
     (sources, values), raw, arrays = _columns(space, obs), RowFormat(obs), dict(arrays)
     if not 0 < ring[0].rows.shape[1] - arrays[name].shape[1] == 2 * (len(sources) - raw.width):
@@ -108,3 +118,35 @@ def one_hot(arrays: Arrays, like: Learned, space: object, obs: ArrayTree) -> Arr
 def upgrade(arrays: Arrays, like: Learned) -> Arrays:
     """A run's `arrays` with those under `.store`, `.learners` and `.copies` in today's form."""
     return _rings(_edges(arrays), like.store)
+
+
+def with_posterior(arrays: Arrays, like: Learned) -> Arrays:
+    """`AutoDQN` had only its network, which goes on acting alone until it has been tested.
+
+    Its rows said only which restrictions allowed the action. Each of those now allows every action there, and
+    each of the others none, so that no mask of an old row counts as evidence.
+    """
+    spec, home = like.learners.states, ".learners.states"
+    if (
+        not isinstance(spec, AutoState)
+        or f"{home}.posterior.trust" in arrays
+        or ".store.ring.rows" not in arrays
+    ):
+        return arrays
+    (_, heads, outputs, _), (_, draws, rules, _) = (
+        spec.network.params.rows.shape,
+        spec.posterior.fit.linear.rules.shape,
+    )
+    words, arrays = math.ceil((outputs - 1) / 32), dict(arrays)
+    cuts = [-heads * words - math.ceil(heads / 32), -heads * words]
+    before, bits, after = np.split(arrays[".store.ring.rows"], cuts, axis=1)
+    allows = np.repeat(np.asarray(unpack(bits, heads)), words, axis=1)
+    arrays[".store.ring.rows"] = np.hstack([before, allows * np.uint32(2**32 - 1), after])
+    for prefix in [home] + [".copies"] * (like.copies is not None):
+        own = {name.removeprefix(prefix): x for name, x in arrays.items()}
+        network, *scales, _ = first(trees.from_arrays(own, spec._replace(posterior=None), "This file"))
+        rival = Head(Weights(network.params.torso, *first(network.params[1:])), *scales)
+        posterior = Posterior.blank(jax.random.key(0), rival, rules, draws > 1 + DRAWS)
+        added = trees.to_arrays(stack_of_one(posterior._replace(trust=np.float32(1))))
+        arrays |= {f"{prefix}.posterior{name}": x for name, x in added.items()}
+    return arrays

@@ -354,7 +354,9 @@ class Algorithm:
 
     def _situation(self, bandit: Bandit) -> Situation:
         leads = self._has_baseline and can_follow(self.learner)
-        return Situation(bandit.active, bandit.recent, self._has_baseline, leads, self.plans, consults(self.learner))
+        return Situation(
+            bandit.active, bandit.recent, self._has_baseline, leads, self.plans, consults(self.learner)
+        )
 
     def _in_stack(self, learners: Array) -> Array:
         """The states of `learners: bool[K]`, as a mask over the stack. One state may serve them all."""

@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array
 from scipy.stats import rankdata
 
-from csrl_jax.learners.auto.learner import Actor, Head
+from csrl_jax.learners.auto.learner import Actor
 from csrl_jax.learners.auto.scales import Standardiser
+from csrl_jax.learners.auto.trust import Head
 from csrl_jax.learners.lsvi.finite import Table
 from csrl_jax.learners.lsvi.stored import Linear
 from csrl_jax.learners.network import Layer

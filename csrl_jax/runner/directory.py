@@ -12,7 +12,7 @@ import numpy as np
 
 from csrl_jax.base import files, trees
 from csrl_jax.base.errors import InputError, SweepWarning
-from csrl_jax.learners.migrations import one_hot
+from csrl_jax.learners.migrations import one_hot, with_posterior
 from csrl_jax.learners.protocol import Learner
 from csrl_jax.loop import fingerprint, migrations
 from csrl_jax.loop.methods import Run
@@ -129,7 +129,7 @@ class RunDirectory:
         advice = f"Delete that file to run {run} again from its start; the others are not affected."
         arrays, _ = files.load_arrays(path, "checkpoint", FORMAT_VERSION, advice)
         arrays = one_hot(arrays, like, problem.observation_space, problem.spec[0])
-        arrays = migrations.checkpoint(arrays, like, run.settings)
+        arrays = with_posterior(migrations.checkpoint(arrays, like, run.settings), like)
         if arrays["rows"].shape[1:] != (Record.width(len(run.restrictions), run.settings),):
             raise InputError(f"{path} holds records of another shape than this run's. {advice}")
         state, rows = trees.from_arrays(arrays, like, path), arrays["rows"]

@@ -120,7 +120,7 @@ class Randomised(Selector):
             weight=weight,
             mean=jnp.append(values / unit, 0.0),
             squares=weight * (spread / unit) ** 2,
-            bonus=jnp.full_like(weight, MOST_BONUS),
+            bonus=jnp.ones_like(weight),
             promised=jnp.append(jnp.maximum(values, practice), practice) / unit,
         )
 

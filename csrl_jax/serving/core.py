@@ -263,5 +263,7 @@ class Core:
         def allowed(state: Any) -> jax.Array:
             return rules.at_observation(state + first if first else state, size)
 
-        shapes = Shapes(jax.eval_shape(problem.perceive, obs), size, len(rules), allowed, self._many, None, rules.evidence)
+        shapes = Shapes(
+            jax.eval_shape(problem.perceive, obs), size, len(rules), allowed, self._many, None, rules.evidence
+        )
         return problem.scale_observation, Programs(problem, rules, shapes, obs, settings, self._reader.look)

@@ -12,6 +12,7 @@ import numpy as np
 from csrl_jax.base import trees
 from csrl_jax.base.control import like
 from csrl_jax.base.errors import SweepWarning
+from csrl_jax.learners.migrations import with_posterior
 from csrl_jax.learners.protocol import Learner
 from csrl_jax.loop.simulator import AHEAD
 from csrl_jax.loop.state import Episode, Record, Settings, State, Status
@@ -286,7 +287,7 @@ class Live:
         self, arrays: dict[str, np.ndarray], meta: Any, source: object, ended: Sequence[int] = ()
     ) -> list[Slot]:
         """Go on from what was `stored`, where the episodes `ended` were waiting. Gives the uncounted ones."""
-        size = len(arrays.get(".slots.number", ()))
+        arrays, size = with_posterior(arrays, self.programs.spec), len(arrays.get(".slots.number", ()))
         episodes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), self.programs.episodes.layout
         )

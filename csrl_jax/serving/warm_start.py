@@ -90,12 +90,13 @@ class WarmStart:
         """It explores only at epsilon's floor, and keeps the log in its replay for good."""
         screening, log, improves = self.screening, self.screening.log, self.found("better")[0]
 
-        def anchor(seen: Any) -> jax.Array:
+        def anchor(seen: Any) -> tuple[jax.Array, jax.Array]:
             obs = schema.decode(seen)
             obs = obs[0].astype(jnp.int32) if log.states else obs
             safe = jax.nn.one_hot(screening.actions(obs), len(log.actions), dtype=jnp.float32)
             # A model of measurements blurs practice, and so takes its rarer actions too often.
-            return safe if improves else safe.at[0].set(screening.chances(obs) ** (1 if log.states else 2))
+            practice = screening.chances(obs) ** (1 if log.states else 2)
+            return safe if improves else safe.at[0].set(practice), practice
 
         return replace(settings, anchor=anchor, logged=int((~log.censored).sum()), epsilon_decay=0.0)
 

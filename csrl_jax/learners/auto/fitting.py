@@ -178,6 +178,11 @@ def refit(old: Fit, held: Held, gamma: Array | float) -> Fit:
     chunks, sums = _read(rows, held, linear, gamma, unit)
     blank = Coefficients(0 * sums.paid[0], 0 * sums.paid[:, : layout.features])
 
+    open_minded = []
+    if held.logged:
+        unshrunk = Factors.of(sums.grams, jax.tree.map(lambda x: x + _WIDE_PRIOR, blank))
+        open_minded.append(_with_weights(linear, unshrunk.deviations(DRAWS)))
+
     def one_round(i: Array, carry: tuple[Fit, Array]) -> tuple[Fit, Array]:
         (linear, priors, searches), bonus = carry
         wide = searches | (np.arange(len(groups)) == 0)
@@ -216,12 +221,16 @@ def refit(old: Fit, held: Held, gamma: Array | float) -> Fit:
         errors = rows.fold(add_errors, rows.count * _LEAST_NOISE**2)
         noise, learned = factors.evidence(mean, errors, rows.count, groups)
         # Rows that were thinned out would have narrowed the posterior too.
-        doubt = doubt.scaled(jnp.where(searches, noise_of_search, jnp.sqrt(noise * rows.count / held.count)))
-        stacked = (jnp.concatenate(pair) for pair in zip(linear[2:], doubt[2:], strict=True))
+        scale = jnp.where(searches, noise_of_search, jnp.sqrt(noise * rows.count / held.count))
+        parts = linear[2:], *(each.scaled(scale)[2:] for each in (doubt, *open_minded))
+        stacked = (jnp.concatenate(part) for part in zip(*parts, strict=True))
         priors = jnp.where(searches, priors, jnp.minimum(learned, _WIDEST_PRIOR))
         return Fit(Linear(*linear[:2], *stacked), priors, searches), bonus
 
-    start = Fit(linear, old.priors, _is_barren(sums, rows.count)), rows.empty(layout.actions)
+    start = (
+        Fit(linear, old.priors, _is_barren(sums, rows.count) & (not held.logged)),
+        rows.empty(layout.actions),
+    )
     new, _ = lax.fori_loop(0, _ROUNDS, one_round, start)
     new = new._replace(linear=new.linear.scaled(unit))
     return select(jnp.isfinite(new.linear.actions.sum() + new.priors.sum()), new, old)

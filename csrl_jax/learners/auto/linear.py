@@ -79,9 +79,11 @@ class Layout(NamedTuple):
 class Linear(NamedTuple):
     """The posterior's mean, and then `DRAWS` deviations from it, in the reward's units.
 
+    After a log, as many more follow, whose priors are wide. They show what the data alone leave open.
+
     Attributes:
-        actions: `float[1 + DRAWS, A, F]`.
-        rules: `float[1 + DRAWS, R, per_rule]`, for R rules.
+        actions: `float[S, A, F]`.
+        rules: `float[S, R, per_rule]`, for R rules.
     """
 
     inputs: Standardiser
@@ -90,10 +92,10 @@ class Linear(NamedTuple):
     rules: Array
 
     @classmethod
-    def blank(cls, key: Array, inputs: Standardiser, actions: int, rules: int) -> "Linear":
+    def blank(cls, key: Array, inputs: Standardiser, actions: int, rules: int, logged: bool) -> "Linear":
         layout = Layout.of(len(inputs.mean), actions, rules)
         shapes = (actions, layout.features), (rules, layout.per_rule)
-        weights = (jnp.zeros((1 + DRAWS, *shape), jnp.float32) for shape in shapes)
+        weights = (jnp.zeros((1 + DRAWS * (1 + logged), *shape), jnp.float32) for shape in shapes)
         return cls(inputs, layout.basis(key, len(inputs.mean)), *weights)
 
     @property
@@ -113,7 +115,7 @@ class Linear(NamedTuple):
         return self._replace(actions=factor * self.actions, rules=factor * self.rules)
 
     def values(self, features: Array, leanings: Array) -> Array:
-        """`float[B, F], float[B, R, A] -> float[B, 1 + DRAWS, A]`."""
+        """`float[B, F], float[B, R, A] -> float[B, S, A]`."""
         q = jnp.einsum("bf,saf->bsa", features, self.actions)
         if not self.rules.size:
             return q
@@ -124,4 +126,7 @@ class Linear(NamedTuple):
 def leanings(masks: Array, allowed: Array) -> Array:
     """The rules' `masks: bool[..., R, A]`, centred over the actions that are `allowed: bool[..., A]`."""
     masks = (masks & allowed[..., None, :]).astype(jnp.float32)
-    return masks - masks.sum(-1, keepdims=True) / jnp.maximum(allowed.sum(-1, dtype=jnp.float32), 1)[..., None, None]
+    return (
+        masks
+        - masks.sum(-1, keepdims=True) / jnp.maximum(allowed.sum(-1, dtype=jnp.float32), 1)[..., None, None]
+    )

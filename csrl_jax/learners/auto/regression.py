@@ -61,7 +61,9 @@ class Factors(NamedTuple):
         size, diagonals = prior.own.shape[-1], jnp.diagonal(grams, axis1=1, axis2=2)
         squares = Coefficients(diagonals.sum(0), diagonals[:, :size])
         precision = jax.tree.map(lambda variance, x: 1 / variance + _JITTER * x, prior, squares)
-        own = _inverse_root(grams[:, :size, :size] + precision.own[..., None] * np.eye(size, dtype=np.float32))
+        own = _inverse_root(
+            grams[:, :size, :size] + precision.own[..., None] * np.eye(size, dtype=np.float32)
+        )
         half = own @ grams[:, :size]
         left = grams.sum(0) + jnp.diag(precision.shared) - jnp.einsum("afu,afv->uv", half, half)
         return cls(_inverse_root(left), own, own.mT @ half, squares, precision)
@@ -76,7 +78,9 @@ class Factors(NamedTuple):
 
     def deviations(self, count: int) -> Coefficients:
         """Draws with the posterior's covariance and a mean of zero. They are made from fixed random signs."""
-        random = np.random.RandomState(0)  # unlike a newer generator's, its stream is the same in every release
+        random = np.random.RandomState(
+            0
+        )  # unlike a newer generator's, its stream is the same in every release
         shared, own = (random.choice(np.float32([-1, 1]), (count, *x.shape)) for x in self.squares)
         shared = shared @ self.shared
         own = jnp.einsum("afg,saf->sag", self.own, own) - jnp.einsum("afu,su->saf", self.coupling, shared)
@@ -87,7 +91,9 @@ class Factors(NamedTuple):
         own = (self.own**2).sum(1) + ((self.coupling @ self.shared.T) ** 2).sum(-1)
         return jnp.clip(1 - Coefficients((self.shared**2).sum(0), own).flat() * self.precision.flat(), 0, 1)
 
-    def evidence(self, mean: Coefficients, residuals: Array, rows: Array, groups: np.ndarray) -> tuple[Array, Array]:
+    def evidence(
+        self, mean: Coefficients, residuals: Array, rows: Array, groups: np.ndarray
+    ) -> tuple[Array, Array]:
         """The noise's variance and each group's prior, by one update of MacKay (1992).
 
         `residuals` is their sum of squares over `rows`, and `groups: int[weights]` gives each weight's group.

@@ -129,7 +129,9 @@ class SharedReplay(RingMemory[SharedBuffer]):
 
     @property
     def _sharing(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((self.shapes.num_learners, math.ceil(self.shapes.num_actions / 32)), jnp.uint32)
+        return jax.ShapeDtypeStruct(
+            (self.shapes.num_learners, math.ceil(self.shapes.num_actions / 32)), jnp.uint32
+        )
 
     def init(self) -> SharedBuffer:
         return SharedBuffer(self._empty(), Moments.none(common.width(self.shapes.obs)), jnp.float32(0))
@@ -159,7 +161,9 @@ class SharedReplay(RingMemory[SharedBuffer]):
         """`k: bool[K]` are the heads that are due."""
         ring, inputs = store.ring, store.inputs.standardiser()
         batch, taken = self._returns(ring, self._slot(self._draw(key, ring.total)), lambda *_: True)
-        action, masks = (self._read(ring, jnp.stack(taken), name)[..., None] for name in ("action", "sharing"))
+        action, masks = (
+            self._read(ring, jnp.stack(taken), name)[..., None] for name in ("action", "sharing")
+        )
         allows = ((pick(masks[..., 0], action >> 5) >> (action & 31).astype(jnp.uint32)) & 1 > 0).all(0)
         obs, next_obs = (inputs(jax.vmap(common.flatten)(x)) for x in (batch.obs, batch.next_obs))
         leaves, tree = jax.tree.flatten(self.format.layout)
