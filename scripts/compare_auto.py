@@ -32,7 +32,7 @@ def curves_of(part: Part) -> np.ndarray:
     return statistics.complete(curves.astype(float))
 
 
-def table(parts: Mapping[str, Part], reference: float) -> pd.DataFrame:
+def table(parts: Mapping[str, Part], reference: float, random: float | None = None) -> pd.DataFrame:
     """Per sweep: the regret per episode, the return in the last tenth, and the rules' verdicts.
 
     Bad rules are set against `auto` with none, a rescaled task against the unscaled one, and the rest
@@ -44,6 +44,9 @@ def table(parts: Mapping[str, Part], reference: float) -> pd.DataFrame:
     rows = {}
     for label, part in parts.items():
         row = {"regret": regret[label].mean(), "final": final[label].mean(), "seeds": len(regret[label])}
+        if random is not None:
+            share = statistics.trimmed_interval(regret[label] / (reference - random), 0)
+            row |= dict(zip(("over_random", "over_random_low", "over_random_high"), share, strict=True))
         row["failed"] = sum(part.failed.values())
         if label != BASELINE:
             other = "none" if label == "bad" else "mixed" if label in suite.SCALINGS else BASELINE
@@ -81,14 +84,17 @@ def main(
 ) -> None:
     """Compare the method auto, under each kind of rules, with a tuned baseline. Run it again to resume.
 
-    The parts are education, hiv, lander, cartpole, acrobot, sepsis and recommender.
+    The parts are education, hiv, lander, cartpole, acrobot, sepsis, offers, nudges, deep-sea and
+    recommender.
     """
     out, names, tasks = flags.directory(out, preset), flags.parts(only, suite.ENTRIES), {}
     for name, sweeps in {name: suite.sweeps(name, preset) for name in names}.items():
         tasks[name] = comparable(
             {label: Part(task, task.run(out, seeds=seeds, batch=batch)) for label, task in sweeps.items()}
         )
-    tables = {name: table(parts, suite.ENTRIES[name].reference) for name, parts in tasks.items()}
+    tables = {
+        name: table(x, suite.ENTRIES[name].reference, suite.ENTRIES[name].random) for name, x in tasks.items()
+    }
     output.write(
         out / f"suite{flags.suffix(names, suite.ENTRIES)}",
         draw(tasks, preset),

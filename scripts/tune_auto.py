@@ -1,4 +1,4 @@
-"""Score settings of the method auto on the four tasks that may tune it, with seeds that no figure uses."""
+"""Score settings of the method auto on tasks of the suite, with seeds that no figure uses."""
 
 import json
 import sys
@@ -19,7 +19,7 @@ from scripts import flags
 from scripts.reproduction import search, suite
 
 FIRST_SEED = 1000
-TASKS = ("education", "hiv", "lander", "cartpole")
+TASKS = ("education", "hiv", "lander", "cartpole", "acrobot", "offers", "nudges")
 
 
 def _regrets(name: str, rules: str, candidates: list[str], seeds: range, path: Path) -> list[float]:

@@ -1,7 +1,6 @@
-"""The suite that judges the method `auto`: seven tasks, each with good, bad, mixed and no rules.
+"""The suite that judges the method `auto`: ten tasks, each with good, bad, mixed and no rules.
 
-The rules, lengths and reference values were fixed before `auto` was tuned. Acrobot and ICU-Sepsis were
-left out of its tuning.
+The rules, lengths and reference values were fixed before `auto` was tuned.
 """
 
 from collections.abc import Callable
@@ -22,8 +21,10 @@ SCALINGS: dict[str, dict[str, Any]] = {
     "rewards x 1e-6": {"shape_reward": lambda reward: 1e-6 * reward},
     "observations x 1e3": {"scale_observation": lambda obs: 1e3 * obs},
 }
-"""Further runs with mixed rules, on the tasks whose observations are vectors."""
-_SCALED = ("education", "hiv", "lander", "cartpole", "acrobot")
+"""Further runs with mixed rules, on a task where the network leads and on one where the linear model does."""
+_SCALED = ("acrobot", "nudges")
+AMONG_USELESS = "good among useless"
+"""A further run on the noisy tasks."""
 
 
 class Entry(NamedTuple):
@@ -32,12 +33,14 @@ class Entry(NamedTuple):
     Attributes:
         reference: regret is this less a run's mean return. It is the optimum, or about the best return known.
         make: gives the sweep of the tuned baseline with no rules, and the good and the bad rules.
+        random: a random policy's mean return, if regret is also given as a share of its regret.
     """
 
     episodes: int
     gamma: float | None
     reference: float
     make: Callable[[], tuple[dict[str, Any], Restrictions, Restrictions]]
+    random: float | None = None
 
 
 def _of_paper(module: Any, good: tuple[str, ...], bad: Callable[[], Restrictions]) -> Any:
@@ -75,8 +78,8 @@ ENTRIES = {
     "cartpole": Entry(200, 0.99, 500.0, lambda: _of_suite("cartpole", classic.cartpole)),
     "acrobot": Entry(150, 0.99, -70.0, lambda: _of_suite("acrobot", classic.acrobot)),
     "sepsis": Entry(5000, 0.99, 0.875, lambda: _of_suite("sepsis", sepsis.problem)),
-    "offers": Entry(3000, 0.99, 0.28, lambda: _of_suite("offers", partial(noisy.problem, "offers"))),
-    "nudges": Entry(400, 0.9, 4.14, lambda: _of_suite("nudges", partial(noisy.problem, "nudges"))),
+    "offers": Entry(3000, 0.99, 0.28, lambda: _of_suite("offers", partial(noisy.problem, "offers")), 0.04),
+    "nudges": Entry(400, 0.9, 4.14, lambda: _of_suite("nudges", partial(noisy.problem, "nudges")), -0.55),
     "deep-sea": Entry(3000, 0.99, 0.99, lambda: _of_suite("deep-sea", noisy.deep_sea)),
     "recommender": Entry(
         5000, None, 369.85, lambda: _of_paper(recommender, ("g4", "e4"), bad_rules.recommender)
@@ -106,6 +109,8 @@ def sweeps(name: str, preset: Preset) -> dict[str, Task]:
     )
     auto = {"env": baseline["env"], "env_params": baseline["env_params"], "methods": ["auto"], **own}
     sets = {"none": None, "good": good, "mixed": _joined(good, bad), "bad": bad}
+    if name in ("offers", "nudges"):
+        sets[AMONG_USELESS] = _joined(good, noisy.useless())
     given = {BASELINE: baseline} | {label: auto | {"rules": rules} for label, rules in sets.items()}
     if name in _SCALED and preset != Preset.SMOKE:
         given |= {label: given["mixed"] | change for label, change in SCALINGS.items()}
