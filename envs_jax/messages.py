@@ -103,7 +103,7 @@ class Messages(environment.Environment[MessagesState, MessagesParams]):
 
 
 def make(task: str = "nudges") -> tuple[Messages, MessagesParams]:
-    """Return `(env, params)` for `"offers"`, which has one decision per person, or `"nudges"`, which has 20."""
+    """Return `(env, params)` for `"offers"`, with one decision per person, or `"nudges"`, with 20."""
     if task not in _TASKS:
         raise ValueError(f"task must be one of {', '.join(_TASKS)}, not {task!r}.")
     params = MessagesParams(**_TASKS[task])

@@ -37,7 +37,7 @@ def follow(
 
 
 def practice(x: np.ndarray, errs: float) -> np.ndarray:
-    """`float[N, 3]`: the chances of a policy that is nearly the best, but acts at random with chance `errs`."""
+    """`float[N, 3]`: the chances of a nearly optimal policy that acts at random with chance `errs`."""
     return (1 - errs) * np.eye(3)[(effects(x) - [0, 0.6, 0.6]).argmax(1)] + errs / 3
 
 

@@ -12,10 +12,11 @@ from gymnax.environments import environment, spaces
 import csrl_jax as csrl
 from csrl_jax.base.masks import masked_argmax, pack
 from csrl_jax.learners import Learner, Shapes, Traits
+from csrl_jax.learners.auto.replay import SharedBatch
 from csrl_jax.learners.auto.scales import ValueScale
 from csrl_jax.learners.planning import ModelView
 from csrl_jax.learners.protocol import Choice, Report
-from csrl_jax.learners.replay import Replay, SharedBatch
+from csrl_jax.learners.replay import Replay
 from csrl_jax.selection.protocol import empty_tally
 
 S, A, LIMIT, GAMMA, RANGE = 7, 4, 6, 0.5, (-2.0, 10.0)
@@ -148,11 +149,24 @@ def auto_example(learner, inputs, actions, heads, seed=0):
     trained = state.network._replace(
         square=jax.tree.map(np.square, state.network.square), updates=np.int32(5)
     )
-    state = state._replace(network=trained, values=ValueScale(np.float32(3), np.float32(2)))
+    posterior = state.posterior._replace(trust=np.float32(0.5), updates=np.int32(99))
+    state = state._replace(
+        network=trained, values=ValueScale(np.float32(3), np.float32(2)), posterior=posterior
+    )
+    memory = learner.replace(replay_size=100).memory(shapes)
+    held = jax.eval_shape(lambda: memory.sample(jax.random.key(0), memory.init(), jnp.ones(heads, bool))).held
+    held = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), held)
     obs, next_obs = rng.normal(size=(2, *shape, inputs)).astype(np.float32)
     reward, discount = rng.normal(size=shape).astype(np.float32), np.float32(0.9 * (rng.random(shape) < 0.8))
     masks = np.asarray(pack(rng.random((*shape, heads, actions)) < 0.5))
     taken, trains = rng.integers(actions, size=shape, dtype=np.int32), rng.random((*shape, heads)) < 0.7
     return state, SharedBatch(
-        obs, next_obs, taken, reward, discount, trains, masks, state.inputs, np.float32(1)
+        obs,
+        next_obs,
+        taken,
+        reward,
+        discount,
+        trains,
+        masks,
+        held.replace(inputs=state.inputs, largest_reward=np.float32(1)),
     )

@@ -29,7 +29,7 @@ from csrl_jax.serving.schema import Schema
 _UPDATES = (2_000, 20_000)
 """The least and the most gradient steps on the log. Between them, there is one for every two rows."""
 _TRIAL_SHARE = 0.05
-"""About the share of the first episodes that goes to all the rules that are not shown to help."""
+"""Of the first episodes, at most about this share goes to all the rules that are not shown to help."""
 
 
 def check_learner(learner: Any) -> None:

@@ -58,11 +58,14 @@ SEARCHED: dict[str, tuple[DoubleDQN, dict[str, float]]] = {
         {"updates_per_step": 1 / 2, "epsilon_decay": 0.997},
     ),
     "sepsis": (DoubleDQN(value_range=(0.0, 1.0), replay_size=30_000), {"updates_per_step": 1 / 2}),
-    "offers": (DoubleDQN(), {}),
-    "nudges": (DoubleDQN(), {}),
+    "offers": (DoubleDQN(), {"epsilon_decay": 0.997, "epsilon_floor": 0}),
+    "nudges": (DoubleDQN(), {"learning_rate": 0.0005, "epsilon_floor": 0}),
     "deep-sea": (DoubleDQN(), {}),
 }
-"""The learners that `scripts/tune.py` searched from `SEARCH_START`, and the changes at which it ended."""
+"""The learners that `scripts/tune.py` searched from `SEARCH_START`, and the changes at which it ended.
+
+Deep Sea's was not searched, since no setting of epsilon finds its reward.
+"""
 
 
 def _of_suite(name: str, problem: Callable[[], Any]) -> Any:
@@ -78,7 +81,7 @@ ENTRIES = {
     "cartpole": Entry(200, 0.99, 500.0, lambda: _of_suite("cartpole", classic.cartpole)),
     "acrobot": Entry(150, 0.99, -70.0, lambda: _of_suite("acrobot", classic.acrobot)),
     "sepsis": Entry(5000, 0.99, 0.875, lambda: _of_suite("sepsis", sepsis.problem)),
-    "offers": Entry(3000, 0.99, 0.28, lambda: _of_suite("offers", partial(noisy.problem, "offers")), 0.04),
+    "offers": Entry(3000, 0.99, 0.291, lambda: _of_suite("offers", partial(noisy.problem, "offers")), 0.045),
     "nudges": Entry(400, 0.9, 4.14, lambda: _of_suite("nudges", partial(noisy.problem, "nudges")), -0.55),
     "deep-sea": Entry(3000, 0.99, 0.99, lambda: _of_suite("deep-sea", noisy.deep_sea)),
     "recommender": Entry(

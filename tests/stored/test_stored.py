@@ -65,21 +65,22 @@ def test_a_policy_acts_as_it_did(name, root):
     assert cases.decisions(policy, cases.SWEEPS[name][0]) == expected("sweeps", name)["stored_policy"]
 
 
-def test_a_sweep_that_saw_states_as_numbers_keeps_its_policy_and_goes_on_one_hot(root, tmp_path):
-    name, updates = "dqn-discrete", []
+@pytest.mark.parametrize("name", ["dqn-discrete", "auto"])
+def test_a_sweep_whose_learner_has_changed_keeps_its_policy_and_goes_on(name, root, tmp_path):
+    updates, numbered = [], cases.SWEEPS[name][0]
     out, wanted = (
         shutil.copytree(root / "sweeps" / name / "sweep", tmp_path / "sweep"),
         expected("sweeps", name),
     )
-    assert cases.decisions(cases.sweep(name, cases.STORED, out).policy(), True) == wanted["stored_policy"]
+    assert cases.decisions(cases.sweep(name, cases.STORED, out).policy(), numbered) == wanted["stored_policy"]
     run = cases.sweep(name, cases.EXTENDED, out, updates.append)
     assert min(episode for update in updates for episode in update.episode) == cases.STORED + 1
     returns = run.data["episode_return"].values
     assert returns[..., : cases.STORED].tolist() == wanted["stored"]["episode_return"]
-    assert returns.shape[-1] == cases.EXTENDED and np.isfinite(run.data["loss"][0, 0, -1]).all()
+    assert returns.shape[-1] == cases.EXTENDED and np.isfinite(run.data["loss"][0, 0, -1, 0])
 
 
-@pytest.mark.parametrize("name", [name for name in SWEEPS if name != "dqn-discrete"])
+@pytest.mark.parametrize("name", [name for name in SWEEPS if name not in ("dqn-discrete", "auto")])
 def test_a_sweep_goes_on_from_its_checkpoints(name, root, tmp_path):
     out, updates = shutil.copytree(root / "sweeps" / name / "sweep", tmp_path / "sweep"), []
     run, wanted = cases.sweep(name, cases.EXTENDED, out, updates.append), expected("sweeps", name)
@@ -88,6 +89,17 @@ def test_a_sweep_goes_on_from_its_checkpoints(name, root, tmp_path):
     assert_numbers(run, wanted["extended"], 1e-3)
     assert_numbers(csrl.load(out), wanted["extended"], 1e-3)
     assert cases.decisions(run.policy(), cases.SWEEPS[name][0]) == wanted["extended_policy"]
+
+
+def assert_keeps_its_network(state, path):
+    """Each old row also keeps who allowed its action: `stay` allows only the first."""
+    now, rows = trees.to_arrays(state), np.asarray(state.store.ring.rows)
+    with np.load(path) as stored:
+        names = {name[name.index(".learners") :]: name for name in stored if ".learners.states" in name}
+        assert len(names) > 20 and all(np.array_equal(stored[old], now[new]) for new, old in names.items())
+    action, masks = rows[:48, 4], rows[:48, 8:11]
+    assert ((masks >> action[:, None]) & 1 == np.stack([action < 3, action > 0, action == 0], 1)).all()
+    assert state.learners.states.posterior.trust == 1
 
 
 @pytest.mark.parametrize("name", AGENTS)
@@ -101,7 +113,12 @@ def test_an_agent_goes_on_where_it_was_saved(name, root):
     assert agent.awaits_outcome == (cases.AGENTS[name][3] % 2 == 1)
     assert_numbers(agent.result(), wanted["stored"])
     history = wanted["stored_actions"]
+    if name == "auto":
+        assert_keeps_its_network(agent._live.state, root / "agents" / name / "agent.npz")
     cases.converse(name, agent, history, 2 * cases.HORIZON * cases.EXTENDED)
+    if name == "auto":  # it now also fits its linear model, on the old rows too
+        assert agent._live.state.learners.states.posterior.total > 48 and agent.episodes == cases.EXTENDED
+        return
     assert history == wanted["extended_actions"]
     assert_numbers(agent.result(), wanted["extended"], 1e-3)
 

@@ -12,13 +12,19 @@ _TEMPER = 0.4
 _USUAL_PROOF, _UNUSUAL_PROOF = 0.7, 2.5
 """After a log, the standard deviations that count for nothing, for an action that practice takes and for one
 that it does not."""
+_USUAL = 0.2
+"""Practice takes an action if its weight is this share of the largest."""
 _PRACTICE_SHARE, _FIRST_STRAY, _MOST_STRAY = 0.1, 3e-4, 0.05
 
 
-def _leads(q: Array, deviations: Array, action: Array) -> Array:
-    """How far each value lies above that of `action`, in the posterior's standard deviations."""
-    gaps = deviations - pick(deviations, action)[:, None]
-    return jnp.clip((q - pick(q, action)) / (jnp.sqrt((gaps**2).mean(0)) + 1e-12), -1e3, 1e3)
+def _spreads(deviations: Array, action: Array) -> Array:
+    """The standard deviation of each value less that of `action`."""
+    return jnp.sqrt(((deviations - pick(deviations, action)[:, None]) ** 2).mean(0)) + 1e-12
+
+
+def _leads(q: Array, spreads: Array, action: Array) -> Array:
+    # XLA may work out a value twice and round it differently, so an action's lead over itself is set to zero.
+    return jnp.where(jnp.arange(len(q)) == action, 0.0, jnp.clip((q - pick(q, action)) / spreads, -1e3, 1e3))
 
 
 def _log_odds(z: Array) -> Array:
@@ -28,21 +34,23 @@ def _log_odds(z: Array) -> Array:
 
 def sampled(q: Array, deviations: Array, best: Array) -> Array:
     """The odds that a draw ranks each action above the `best`. With two actions this is Thompson sampling."""
-    return _log_odds(_leads(q, deviations, best))
+    return _log_odds(jnp.minimum(_leads(q, _spreads(deviations, best), best), 0))
 
 
 def anchored(*, values: Array, deviations: Array, safe: Array, practice: Array, bonus: Array) -> Array:
     """The weights `safe: float[A]`, moved by as much of the evidence as is beyond doubt.
 
     `values: float[2, A]` must agree, since a network's values of actions that a log lacks can be anything.
-    An action that `practice` avoids is judged by the wide priors, since only the priors speak of it at first.
+    An action that `practice` avoids is judged by the live rows, since a log only extrapolates to it.
     The selector raises `bonus` while returns lag, which asks for more proof. It lowers it while they keep up,
     which gives a little weight to every action.
     """
     safe, practice = (x / jnp.maximum(x.max(), 1e-30) for x in (safe, practice))
-    narrow, wide = deviations[:DRAWS], deviations[-DRAWS:]
-    usual, first = jnp.minimum(2 * practice, 1), safe.argmax()
-    one, other = (usual * _leads(q, narrow, first) + (1 - usual) * _leads(q, wide, first) for q in values)
+    usual, first = jnp.minimum(practice / _USUAL, 1), safe.argmax()
+    spreads = _spreads(deviations[:DRAWS], first) ** usual * _spreads(deviations[-DRAWS:], first) ** (
+        1 - usual
+    )
+    one, other = (_leads(q, spreads, first) for q in values)
     strictness = jnp.maximum(bonus / jnp.maximum(MOST_BONUS - bonus, 1e-6), 1)
     proof = _UNUSUAL_PROOF + (_USUAL_PROOF - _UNUSUAL_PROOF) * usual
     better = jnp.maximum(jnp.minimum(one, other) - strictness * proof, 0)

@@ -169,6 +169,20 @@ def _with_weights(old: Linear, weights: Coefficients) -> Linear:
     return old._replace(actions=base[:, None] + weights.own, rules=rules)
 
 
+def _without_log(
+    rows: _Sorted, held: Held, chunks: _Chunks, sums: _Sums, linear: Linear, blank: Coefficients
+) -> Linear:
+    """Deviations under wide priors, given only the live rows, as if no reward could be explained."""
+
+    def add(c: Array, grams: Array) -> Array:
+        live = chunks.features[c] * (rows.members(c)[0] >= held.logged)[:, None]
+        return rows.added(grams, c, live.T @ live)
+
+    factors = Factors.of(rows.fold(add, 0 * sums.grams), jax.tree.map(lambda x: x + _WIDE_PRIOR, blank))
+    variance = sums.counts[0] / rows.count - (sums.paid[:, 0].sum() / rows.count) ** 2
+    return _with_weights(linear, factors.deviations(DRAWS)).scaled(jnp.sqrt(jnp.maximum(variance, 1e-6)))
+
+
 def refit(old: Fit, held: Held, gamma: Array | float) -> Fit:
     """The values inside the union of the restrictions, starting from the `old` values and priors."""
     unit, gamma = jnp.where(held.largest_reward > 0, held.largest_reward, 1.0), jnp.float32(gamma)
@@ -178,10 +192,7 @@ def refit(old: Fit, held: Held, gamma: Array | float) -> Fit:
     chunks, sums = _read(rows, held, linear, gamma, unit)
     blank = Coefficients(0 * sums.paid[0], 0 * sums.paid[:, : layout.features])
 
-    open_minded = []
-    if held.logged:
-        unshrunk = Factors.of(sums.grams, jax.tree.map(lambda x: x + _WIDE_PRIOR, blank))
-        open_minded.append(_with_weights(linear, unshrunk.deviations(DRAWS)))
+    open_minded = [_without_log(rows, held, chunks, sums, linear, blank)] if held.logged else []
 
     def one_round(i: Array, carry: tuple[Fit, Array]) -> tuple[Fit, Array]:
         (linear, priors, searches), bonus = carry
@@ -222,7 +233,7 @@ def refit(old: Fit, held: Held, gamma: Array | float) -> Fit:
         noise, learned = factors.evidence(mean, errors, rows.count, groups)
         # Rows that were thinned out would have narrowed the posterior too.
         scale = jnp.where(searches, noise_of_search, jnp.sqrt(noise * rows.count / held.count))
-        parts = linear[2:], *(each.scaled(scale)[2:] for each in (doubt, *open_minded))
+        parts = linear[2:], doubt.scaled(scale)[2:], *(each[2:] for each in open_minded)
         stacked = (jnp.concatenate(part) for part in zip(*parts, strict=True))
         priors = jnp.where(searches, priors, jnp.minimum(learned, _WIDEST_PRIOR))
         return Fit(Linear(*linear[:2], *stacked), priors, searches), bonus

@@ -65,10 +65,10 @@ def _head(state: AutoState, k: Array) -> Head:
 class AutoDQN(SharedLearner):
     """The learner of the method `"auto"`. Set `gamma`: the other defaults serve every task.
 
-    A Bayesian linear model is fitted by value iteration, with the rules' masks among its features, and actions
-    are drawn from its posterior. One network, with a head for each restriction, learns by Double DQN. It takes
-    over as far as it predicts new transitions better. The units of observations and rewards do not matter.
-    Settings that `DoubleDQN` also has mean the same, and apply to the network.
+    A Bayesian linear model is fitted by value iteration, with the rules' masks among its features.
+    Actions are drawn from its posterior. One network, with a head for each restriction, learns by Double DQN,
+    and takes over as far as it predicts new transitions better. The units of observations and rewards do not
+    matter. Settings that `DoubleDQN` also has mean the same, and apply to the network.
 
     Attributes:
         gamma: the discount.

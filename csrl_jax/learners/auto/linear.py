@@ -63,7 +63,7 @@ class Layout(NamedTuple):
         return np.unique(np.concatenate(parts), return_inverse=True)[1].astype(np.int32)
 
     def basis(self, key: Array, inputs: int) -> Layer:
-        """Each feature is a little out of place, so that a policy's file does not show the inputs' moments."""
+        """Each feature is a little out of place, so that a policy's file hides the inputs' moments."""
         keys, size = jax.random.split(key, 3), self.features
         mixed = jax.random.normal(keys[0], (inputs, size), jnp.float32) * inputs**-0.5
         stretch, shift = jax.random.uniform(keys[1], (2, size), jnp.float32, -0.1, 0.1)
@@ -79,7 +79,7 @@ class Layout(NamedTuple):
 class Linear(NamedTuple):
     """The posterior's mean, and then `DRAWS` deviations from it, in the reward's units.
 
-    After a log, as many more follow, whose priors are wide. They show what the data alone leave open.
+    After a log, as many more follow, which show what the live rows alone leave open.
 
     Attributes:
         actions: `float[S, A, F]`.

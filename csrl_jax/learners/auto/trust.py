@@ -19,7 +19,7 @@ Outputs = Callable[[Weights, Array], Array]
 _GROWTH = 10
 """The posterior is fitted again once one in this many of the transitions is new."""
 _TEST_ROWS, _TEST_MEMORY = 512, 0.7
-_LOW, _HIGH = 0.2, 0.45
+_LOW, _HIGH = 0.15, 0.35
 """Trust rises from 0 to 1 between these shares of the network in the mixture that predicts best."""
 
 
@@ -66,7 +66,11 @@ class Posterior(NamedTuple):
     def renewed(self, held: Held, rival: Head, updates: Array, gamma: float, outputs: Outputs) -> "Posterior":
         errors = _TEST_MEMORY * self.errors + jnp.where(self.total > 0, self._test(held, gamma, outputs), 0.0)
         (own, both), (_, other) = errors
-        share = (own - both) / (own + other - 2 * both + 1e-12)
+        apart = jnp.maximum(own + other - 2 * both, 1e-12)
+        # Where the two predict alike, the share is mostly chance. So it counts for two standard errors less.
+        rows = own + other + 1e-12
+        left = jnp.maximum(own - (own - both) ** 2 / apart, 0) / rows
+        share = (own - both) / apart - 2 * jnp.sqrt(left / apart)
         trust = jnp.where(errors.any(), jnp.clip((share - _LOW) / (_HIGH - _LOW), 0, 1), self.trust)
         fit = fitting.refit(self.fit, held, gamma)
         return Posterior(fit, rival, errors * ~fit.searches, trust * ~fit.searches, held.total, updates)

@@ -9,10 +9,10 @@ import pytest
 
 from csrl_jax.base import trees
 from csrl_jax.learners import Replay, Shapes, Transition
+from csrl_jax.learners.auto.replay import SharedReplay
 from csrl_jax.learners.auto.scales import ABSENT, Moments
 from csrl_jax.learners.deep.prioritized import PrioritizedReplay
 from csrl_jax.learners.migrations import upgrade
-from csrl_jax.learners.replay import SharedReplay
 from envs_jax.xla import accelerator_forms
 
 K, A, GAMMA, STEPS, KEY = 2, 3, 0.5, 3, jax.random.key(0)
@@ -44,7 +44,7 @@ def play(lanes, calls, logged=0, abandons=0.05):
             ends = last and rng.random() < 0.5
             t = Transition(
                 step, numbers[0], action, *numbers[1:], ends, last, allowed[:, action], following, gap
-            )
+            )._replace(allowed=allowed)
             given[-1].append((t, keep))
             if keep:
                 kept.append(t)
@@ -75,7 +75,7 @@ def test_returns_follow_their_own_episodes(kind, lanes, capacity):
         batch = jax.tree.map(lambda x, call=call: x[call], batches)
         starts, ends = batch.obs[0], batch.next_obs[0]
         if logged:
-            assert batch.largest_reward == max(abs(t.reward) for t in kept[:total])
+            assert batch.held.largest_reward == max(abs(t.reward) for t in kept[:total])
             starts, ends = (x[:, 0] * np.arange(total).std() + (total - 1) / 2 for x in (starts, ends))
         held = {*range(logged), *range(max(total - capacity, 0), total)}
         held = [i for i in sorted(held) if logged or kept[i].shared[1]]

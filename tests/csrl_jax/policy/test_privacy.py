@@ -67,8 +67,9 @@ def test_the_running_means_of_one_or_two_people_are_not_exported(tmp_path):
     for person, mean in ((ANN, ANN), (BOB, (ANN + BOB) / 2)):
         play(agent, person, 30, lambda action, person=person: action == (person is ANN))
         policy = agent.policy()
-        np.testing.assert_allclose(policy.learner_state.inputs.mean, mean, rtol=0.02)
-        assert not holds(constants(policy, tmp_path), policy.learner_state.inputs.mean)
+        np.testing.assert_allclose(policy.learner_state.head.inputs.mean, mean, rtol=0.02)
+        for part in policy.learner_state[:2]:
+            assert not holds(constants(policy, tmp_path), part.inputs.mean)
     others = np.random.default_rng(0).normal(mean, 20, (200, 3)).astype(np.float32)
     own = jax.vmap(lambda obs: learner.greedy(policy.learner_state, obs, jnp.ones(2, bool)))(others)
     assert 0 < own.mean() < 1 and jax.vmap(policy.decide)(others)[0].tolist() == own.tolist()

@@ -27,11 +27,16 @@ def summary(arms, returns):
     return weight, mean, (squares + 2 * pooled) / (spare + 2) + 1e-12
 
 
-def plain_offer(arms, returns, plans):
+def plain_offer(arms, returns, plans, consults):
     """The probabilities of the K learners and of the led arm, and the guide."""
     weight, mean, variance = summary(arms, returns)
     error = np.sqrt(variance / np.maximum(weight, 1e-6))
-    mean[1:] -= plans * SELECTOR.caution * error[1:]
+    lead = (mean - mean[0]) / np.sqrt(
+        (variance / np.maximum(weight, 1))[[np.arange(K + 1), [0] * (K + 1)]].sum(0)
+    )
+    undecided = np.where(weight > 0, np.minimum(2 * stats.norm.cdf(lead + 0.5), 1), 1)
+    patient = np.where(mean > mean[0], (len(arms) + 1) / (len(arms) + 31), 1)
+    mean[1:] -= (SELECTOR.caution * error * (plans + consults * patient * (np.arange(K + 1) < K)))[1:]
     guide = max((k for k in range(1, K) if weight[k]), key=lambda k: mean[k] - error[k], default=0)
     leads = not plans and guide > 0 and mean[guide] > mean[0]
     offered = range(K + leads)
@@ -42,7 +47,9 @@ def plain_offer(arms, returns, plans):
             stats.norm.cdf(mean[arm] - mean[best], 0, np.hypot(*error[[arm, best]])) if weight[arm] else 0.5
         )
     floors[0], floors[K] = SELECTOR.alone, leads * (SELECTOR.share - SELECTOR.alone)
-    floors[1:K] = plans * (1 - SELECTOR.alone) * 1.8 / np.sqrt(len(arms) + 2 * 1.8**2) / (K - 1)
+    floors[1:K] = (
+        (plans or consults) * (1 - SELECTOR.alone) * undecided[1:K] / np.sqrt(len(arms) + 6) / (K - 1)
+    )
     return floors + (1 - floors.sum()) * odds / odds.sum(), guide
 
 
@@ -63,17 +70,20 @@ def plain_evidence(arms, returns, offers):
     return evidence
 
 
-@pytest.mark.parametrize(("plans", "open_"), [(False, 1), (False, 12), (True, 12)])
-def test_its_offers_and_its_evidence_are_their_formulas_while_returns_are_to_come(plans, open_):
+@pytest.mark.parametrize(
+    ("plans", "consults", "open_"),
+    [(False, False, 1), (False, False, 12), (False, True, 12), (True, False, 12)],
+)
+def test_its_offers_and_its_evidence_are_their_formulas_while_returns_are_to_come(plans, consults, open_):
     rng, tally = np.random.default_rng(1), empty_tally(K, jnp.array([-np.inf, np.inf]))
-    situation = Situation(jnp.ones(K, bool), jnp.zeros(K), True, not plans, plans)
+    situation = Situation(jnp.ones(K, bool), jnp.zeros(K), True, not plans, plans, consults)
     prepare, draw, credit = (
         jax.jit(lambda x: SELECTOR.prepare(x, situation)),
         *map(jax.jit, (SELECTOR.draw, SELECTOR.credit)),
     )
     state, waiting, arms, returns, offers = SELECTOR.init(K), [], np.zeros(0, int), np.zeros(0), []
     for number in range(150):
-        state, (chances, guide) = prepare(state), plain_offer(arms, returns, plans)
+        state, (chances, guide) = prepare(state), plain_offer(arms, returns, plans, consults)
         np.testing.assert_allclose(state.offer.probabilities, chances, atol=2e-4)
         assert state.offer.guide == guide
         waiting.append(draw(jax.random.key(number), state, 0))
@@ -84,7 +94,7 @@ def test_its_offers_and_its_evidence_are_their_formulas_while_returns_are_to_com
             state = credit(state, tally, situation.recent, drawn, jnp.float32(returns[-1]))[0]
     evidence = plain_evidence(arms, returns, offers)
     np.testing.assert_allclose(state.evidence, evidence, atol=5e-3)
-    assert evidence[2] > 1 and (K in arms) != plans
+    assert evidence[2] > (0 if plans or consults else 1) and (K in arms) != plans
     bar = np.log((K - 1) * np.log(np.e + len(arms)) ** 3 / SELECTOR.risk)
     near = state._replace(evidence=bar + jnp.array([-9, -0.01, 0.01]))
     assert SELECTOR.beaten(near).tolist() == [False, False, True]

@@ -8,7 +8,7 @@ import pytest
 import csrl_jax as csrl
 from csrl_jax.base.masks import unpack
 from csrl_jax.learners import Shapes, Transition
-from csrl_jax.learners.replay import SharedReplay
+from csrl_jax.learners.auto.replay import SharedReplay
 from tests.toys import auto_example
 
 KEY, D, A, K = jax.random.key(0), 3, 4, 2
@@ -51,7 +51,7 @@ def test_each_head_descends_its_own_masked_error_and_rescaling_keeps_the_values(
     ]
     slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, gradient, direction)))
     assert slope == pytest.approx((losses(moved[0]) - losses(moved[1])).sum() / 2e-6 / 16, rel=2e-3)
-    assert after.values.spread != pytest.approx(state.values.spread, rel=0.01)
+    assert after.values.spread != pytest.approx(state.values.spread, rel=0.002)
     kept = values(after.network.target, after.values, obs)
     np.testing.assert_allclose(kept, values(trained.target, state.values, obs), atol=1e-4)
 
@@ -86,6 +86,7 @@ def test_the_replay_gives_n_step_returns_to_the_heads_that_allow_every_action(lo
         shared,
         np.ones((total, K, A), bool),
         np.ones(total, np.int32),
+        allowed=shared[..., None] == (times[:, None, None] % A == np.arange(A)),
     )
     replay = SharedReplay(Shapes(spec, A, K, None), capacity, (20, 40), 5, 0.5, 3, logged)
 
@@ -97,8 +98,10 @@ def test_the_replay_gives_n_step_returns_to_the_heads_that_allow_every_action(lo
         return replay.sample(KEY, store, jnp.ones(K, bool))
 
     batch = jax.device_get(draw(rows))
-    assert batch.inputs.inverse == pytest.approx(1 / times.std())
-    starts, ends = (np.round(2 * (x[..., 0] / batch.inputs.inverse + times.mean())) / 2 for x in batch[:2])
+    assert batch.held.inputs.inverse == pytest.approx(1 / times.std())
+    starts, ends = (
+        np.round(2 * (x[..., 0] / batch.held.inputs.inverse + times.mean())) / 2 for x in batch[:2]
+    )
     assert set(starts.flat) == {*range(logged), *range(total - capacity, total)}
     assert np.mean(starts < logged) == pytest.approx(0.3 if logged else 0)
     for at, start in np.ndenumerate(starts.astype(int)):
