@@ -149,7 +149,9 @@ def auto_example(learner, inputs, actions, heads, seed=0):
     trained = state.network._replace(
         square=jax.tree.map(np.square, state.network.square), updates=np.int32(5)
     )
-    posterior = state.posterior._replace(trust=np.float32(0.5), updates=np.int32(99))
+    posterior = state.posterior._replace(
+        trust=np.float32(0.5), errors=np.eye(2, dtype=np.float32), updates=np.int32(99)
+    )
     state = state._replace(
         network=trained, values=ValueScale(np.float32(3), np.float32(2)), posterior=posterior
     )

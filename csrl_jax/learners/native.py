@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from chex import ArrayTree
-from jax import Array
+from jax import Array, lax
 
 from csrl_jax.base.control import first, stack_of_one
 from csrl_jax.learners.auto import heads
@@ -100,9 +101,19 @@ class NativeAuto(AutoDQN):
         return calls.forward(Head.SHARED, weights.torso, x, weights[1:], actions=len(weights.rows) - 1)
 
     def _train(
-        self, due: Array | bool, state: NetworkState, burst: SharedBatch
+        self, due: Array | bool, state: NetworkState, burst: SharedBatch, brief: Array
     ) -> tuple[NetworkState, Array]:
-        """Only the CPU driver calls this, and only when an update is due."""
+        """Only a CPU calls this, and only when an update is due. Unlike a branch, the loops copy nothing."""
+        found = state, jnp.zeros((burst.trains.shape[-1], 4), jnp.float32)
+        for wanted, count in ((brief, self._brief_updates), (~brief, self.updates)):
+            part = SharedBatch._make([*(x[:count] for x in burst[:7]), None])
+            found = lax.fori_loop(0, jnp.int32(wanted), partial(self._on_kernel, part), found)
+        return found
+
+    def _on_kernel(
+        self, burst: SharedBatch, _: Array, old: tuple[NetworkState, Array]
+    ) -> tuple[NetworkState, Array]:
+        state = old[0]
         copies = _copies(state)
         one = calls.Stack(state.updates, [each.torso for each in copies], [each[1:] for each in copies])
         given = _burst(self, burst), 0, jax.tree.map(lambda x: x[None], one), burst.trains, burst.next_allowed

@@ -9,9 +9,9 @@ from csrl_jax.selection.randomised import MOST_BONUS
 
 _TEMPER = 0.4
 """Actions are drawn as if the posterior had this share of its spread."""
-_USUAL_PROOF, _UNUSUAL_PROOF = 0.7, 2.5
-"""After a log, the standard deviations that count for nothing, for an action that practice takes and for one
-that it does not."""
+_SAFE_PROOF, _USUAL_PROOF, _UNUSUAL_PROOF = 0.3, 1.0, 2.5
+"""After a log, the standard deviations of evidence that count for nothing: between actions that are equally
+safe, for another that practice takes, and for one that it does not."""
 _USUAL = 0.2
 """Practice takes an action if its weight is this share of the largest."""
 _PRACTICE_SHARE, _FIRST_STRAY, _MOST_STRAY = 0.1, 3e-4, 0.05
@@ -52,8 +52,8 @@ def anchored(*, values: Array, deviations: Array, safe: Array, practice: Array, 
     )
     one, other = (_leads(q, spreads, first) for q in values)
     strictness = jnp.maximum(bonus / jnp.maximum(MOST_BONUS - bonus, 1e-6), 1)
-    proof = _UNUSUAL_PROOF + (_USUAL_PROOF - _UNUSUAL_PROOF) * usual
+    proof = _UNUSUAL_PROOF + (_USUAL_PROOF - _UNUSUAL_PROOF) * usual + (_SAFE_PROOF - _USUAL_PROOF) * safe**2
     better = jnp.maximum(jnp.minimum(one, other) - strictness * proof, 0)
-    worse = jnp.maximum(-jnp.maximum(one, other) - strictness * _USUAL_PROOF, 0)
+    worse = jnp.maximum(-jnp.maximum(one, other) - strictness * jnp.minimum(proof, _USUAL_PROOF), 0)
     stray = _PRACTICE_SHARE * practice + jnp.minimum(_FIRST_STRAY / bonus, _MOST_STRAY)
     return jnp.log(jnp.maximum(safe, stray / strictness)) + _log_odds(better - worse)

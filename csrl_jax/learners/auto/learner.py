@@ -25,6 +25,8 @@ from csrl_jax.learners.protocol import Choice, Report, SharedLearner, Traits
 
 _SCALE_RATE = 0.01
 """How far the value scale moves toward a burst's targets, once it has seen a hundred."""
+_REST = 4
+"""A network that is not needed makes one in this many of its updates."""
 _WARM_FLOOR = 0.1
 """The share of `epsilon_floor` that is left after a log."""
 
@@ -202,7 +204,10 @@ class AutoDQN(SharedLearner):
         )
         reward = (burst.reward - (1 - burst.discount) * old.centre) / old.spread
         trained, sums = self._train(
-            due, state.network, burst._replace(reward=reward, trains=burst.trains & paid)
+            due,
+            state.network,
+            burst._replace(reward=reward, trains=burst.trains & paid),
+            state.posterior.rests,
         )
         trained = trained._replace(updates=paid * trained.updates)
 
@@ -230,17 +235,21 @@ class AutoDQN(SharedLearner):
         posterior = lax.fori_loop(jnp.int32(0), turns, renew, state.posterior)
         return state._replace(posterior=posterior), Report(losses / jnp.maximum(counts, 1), q)
 
+    @property
+    def _brief_updates(self) -> int:
+        return -(-self.updates // _REST)
+
     def _train(
-        self, due: Array | bool, state: NetworkState, burst: SharedBatch
+        self, due: Array | bool, state: NetworkState, burst: SharedBatch, brief: Array
     ) -> tuple[NetworkState, Array]:
-        """A burst of updates, on rewards in the outputs' units.
+        """A burst of updates, on rewards in the outputs' units. A `brief` one ends after `_brief_updates`.
 
         Also gives `float[K, 4]`: each head's examples, and the sums of their losses, targets and squares.
         """
-        actions = state.params.rows.shape[1] - 1
+        actions, count = state.params.rows.shape[1] - 1, jnp.where(brief, self._brief_updates, self.updates)
 
         def step(state: NetworkState, batch: tuple[Array, ...]) -> tuple[NetworkState, Array]:
-            obs, next_obs, action, reward, discount, trains, next_allowed = batch
+            obs, next_obs, action, reward, discount, trains, next_allowed, wanted = batch
             best = masked_argmax(heads.outputs(state.params, next_obs), unpack(next_allowed, actions))
             target = reward[:, None] + discount[:, None] * pick(heads.outputs(state.target, next_obs), best)
 
@@ -250,10 +259,8 @@ class AutoDQN(SharedLearner):
 
             grads, losses = jax.grad(loss, has_aux=True)(state.params)
             terms = jnp.stack([jnp.ones_like(target), losses, target, target**2], axis=-1)
-            sums = jnp.where(trains[..., None], terms, 0.0).sum(0)
-            return optimizer.adam_step(state, grads, self.learning_rate, due), sums
+            sums = jnp.where(trains[..., None] & wanted, terms, 0.0).sum(0)
+            return optimizer.adam_step(state, grads, self.learning_rate, due & wanted), sums
 
-        state, sums = lax.scan(step, state, burst[:7])
-        return optimizer.refresh_target(
-            state, period=self.target_period, burst=self.updates, due=due
-        ), sums.sum(0)
+        state, sums = lax.scan(step, state, (*burst[:7], jnp.arange(self.updates) < count))
+        return optimizer.refresh_target(state, period=self.target_period, burst=count, due=due), sums.sum(0)

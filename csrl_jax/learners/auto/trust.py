@@ -20,7 +20,15 @@ _GROWTH = 10
 """The posterior is fitted again once one in this many of the transitions is new."""
 _TEST_ROWS, _TEST_MEMORY = 512, 0.7
 _LOW, _HIGH = 0.15, 0.35
-"""Trust rises from 0 to 1 between these shares of the network in the mixture that predicts best."""
+"""Trust rises from 0 to 1 as the lower bound of `_share` rises from the first to the second."""
+
+
+def _share(errors: Array) -> tuple[Array, Array]:
+    """The network's in the mixture that predicts best, and two standard errors of that."""
+    (own, both), (_, other) = errors
+    apart = jnp.maximum(own + other - 2 * both, 1e-12)
+    left = jnp.maximum(own - (own - both) ** 2 / apart, 0) / (own + other + 1e-12)
+    return (own - both) / apart, 2 * jnp.sqrt(left / apart)
 
 
 class Head(NamedTuple):
@@ -63,15 +71,19 @@ class Posterior(NamedTuple):
         """Whether the replay has grown enough, or the network's updates have doubled, as they do on a log."""
         return (held.since(self.total) > held.count // _GROWTH) | (updates // 2 > self.updates)
 
+    @property
+    def rests(self) -> Array:
+        """Whether many tests have shown that the network is not needed for now."""
+        return (
+            (sum(_share(self.errors)) < _HIGH)
+            & (jnp.trace(self.errors) >= _TEST_ROWS / 2)
+            & (self.trust == 0)
+        )
+
     def renewed(self, held: Held, rival: Head, updates: Array, gamma: float, outputs: Outputs) -> "Posterior":
         errors = _TEST_MEMORY * self.errors + jnp.where(self.total > 0, self._test(held, gamma, outputs), 0.0)
-        (own, both), (_, other) = errors
-        apart = jnp.maximum(own + other - 2 * both, 1e-12)
-        # Where the two predict alike, the share is mostly chance. So it counts for two standard errors less.
-        rows = own + other + 1e-12
-        left = jnp.maximum(own - (own - both) ** 2 / apart, 0) / rows
-        share = (own - both) / apart - 2 * jnp.sqrt(left / apart)
-        trust = jnp.where(errors.any(), jnp.clip((share - _LOW) / (_HIGH - _LOW), 0, 1), self.trust)
+        share, margin = _share(errors)
+        trust = jnp.where(errors.any(), jnp.clip((share - margin - _LOW) / (_HIGH - _LOW), 0, 1), self.trust)
         fit = fitting.refit(self.fit, held, gamma)
         return Posterior(fit, rival, errors * ~fit.searches, trust * ~fit.searches, held.total, updates)
 

@@ -105,7 +105,9 @@ def step(
     return state._replace(params=params, optimizer=inner, updates=_counted(state.updates, due))
 
 
-def refresh_target(state: NetworkState, *, period: int, burst: int, due: Array | bool = True) -> NetworkState:
+def refresh_target(
+    state: NetworkState, *, period: int, burst: Array | int, due: Array | bool = True
+) -> NetworkState:
     """Copy the weights to the target if the last `burst` updates passed a multiple of `period`."""
     passed = state.updates % jnp.asarray(period).astype(jnp.uint32) < burst
 

@@ -75,7 +75,7 @@ def member(stack, k=K):
 def assert_close(ours, theirs):
     assert jax.tree.structure(ours) == jax.tree.structure(theirs)
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        np.testing.assert_allclose(a, b, rtol=1e-4, atol=2e-5 * np.abs(np.asarray(b, float)).max())
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=2e-5 * np.abs(np.asarray(b, float)).max(initial=0))
 
 
 def both_paths(learner):
@@ -179,8 +179,12 @@ def test_both_paths_agree_on_a_network_with_heads(hidden, batch, inputs, actions
 
         return quickly(both)
 
-    ours = on(native.on_kernel(learner))
-    assert_close(ours(state, burst), on(learner)(state, burst))
+    ours, plain = on(native.on_kernel(learner)), on(learner)
+    assert_close(ours(state, burst), plain(state, burst))
+    distrusted = state.posterior._replace(trust=np.float32(0), errors=np.float32([[400, 400], [400, 800]]))
+    resting = [f(state._replace(posterior=distrusted), burst) for f in (ours, plain)]
+    assert_close(*resting)
+    assert resting[0][0][0].network.updates == state.network.updates + 1
     spoilt = burst._replace(next_obs=burst.next_obs * np.nan, trains=np.ones_like(burst.trains))
     assert np.isnan(ours(state, spoilt)[0][1].loss).all()
     with pytest.raises(Exception, match="each action to have an output"):

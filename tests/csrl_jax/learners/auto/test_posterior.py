@@ -109,7 +109,7 @@ def anchored(lead, practice, network=None, bonus=1.0):
 
 
 def test_after_a_log_it_leaves_the_safe_action_on_evidence_and_not_before():
-    assert anchored(0.5, 0.5) < 0.1 and anchored(2, 0.5) > 0.9
+    assert anchored(0.5, 0.5) < 0.1 and anchored(2, 0.5) > 0.8
     assert anchored(10, 0.0) < 0.001 and anchored(45, 0.0) > 0.9
     assert anchored(2, 0.5, network=-1) < 0.1 and anchored(0, 0.5, network=100) < 0.1
     assert anchored(2, 0.5, bonus=2.9) < 0.01
