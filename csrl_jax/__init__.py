@@ -27,6 +27,7 @@ from csrl_jax.selection.randomised import Randomised
 from csrl_jax.selection.ucb import UCB, AdaptiveUCB, SlidingWindowUCB
 from csrl_jax.serving.agent import Agent
 from csrl_jax.serving.cohort import Cohort
+from csrl_jax.study.rehearse import rehearse
 from csrl_jax.switching import SwitchEveryEpisode, SwitchInBatches, SwitchRarely
 
 __all__ = [
@@ -66,6 +67,7 @@ __all__ = [
     "log_scalars",
     "prerequisites",
     "read_log",
+    "rehearse",
     "restrictions",
     "screen",
     "sweep",

@@ -16,6 +16,10 @@ from csrl_jax.base.errors import InputError, check_choice, check_count
 from csrl_jax.base.masks import masked_argmax
 
 SCHEDULES = ("uniform", "geometric", "information")
+MANUAL_ADVICE = (
+    "Only a cohort has `deploy`, so only a cohort takes Budget(manual=True). `rehearse` simulates one."
+)
+_ENDLESS = 2**31 - 1
 
 
 class TracedBudget(NamedTuple):
@@ -38,24 +42,36 @@ class Budget:
         episodes: the episodes to spread them over. In a longer run the last one stays for good.
         schedule: `"uniform"` spaces them evenly, `"geometric"` by a constant factor, and
             `"information"` so that each rests on as much new information as the last.
+        manual: after the first, a cohort makes one only when its `deploy` is called. `deployments` is then
+            optional, and the other two are not given.
     """
 
-    deployments: int
-    episodes: int
+    deployments: int | None = None
+    episodes: int | None = None
     schedule: str = "geometric"
+    manual: bool = False
 
     def check(self) -> None:
+        if not isinstance(self.manual, bool):
+            raise InputError(f"budget.manual must be True or False, not {self.manual!r}.")
+        if self.manual:
+            if (self.episodes, self.schedule) != (None, Budget.schedule):
+                raise InputError(
+                    "A manual budget follows your calendar. Remove its `episodes` and `schedule`."
+                )
+            return check_count("budget.deployments", 1 if self.deployments is None else self.deployments)
         check_count("budget.deployments", self.deployments)
         check_count("budget.episodes", self.episodes)
         check_choice("budget.schedule", self.schedule, SCHEDULES)
-        if self.deployments > self.episodes:
+        if self.deployments > self.episodes:  # type: ignore[operator]
             raise InputError(
                 f"budget.deployments must be at most budget.episodes ({self.episodes}), "
                 f"not {self.deployments}."
             )
 
     def traced(self) -> TracedBudget:
-        numbers = self.deployments, self.episodes, SCHEDULES.index(self.schedule)
+        """A manual one has no episodes left from the start, so no deployment is ever due."""
+        numbers = self.deployments or _ENDLESS, self.episodes or 0, SCHEDULES.index(self.schedule)
         return TracedBudget(*(np.asarray(number, np.int32) for number in numbers))
 
 

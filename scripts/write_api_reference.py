@@ -20,6 +20,7 @@ from csrl_jax.screening.screening import Screening
 from csrl_jax.screening.tree import Tree
 from csrl_jax.selection import Draw, Offer, Selector, Situation, Tally
 from csrl_jax.serving.core import Core
+from csrl_jax.study.rehearsal import Rehearsal
 from scripts.flags import run_script
 
 PATH = Path(__file__).parents[1] / "docs" / "reference" / "api.md"
@@ -29,8 +30,8 @@ These names are public, and a program that uses them keeps working in later rele
 `envs_jax.make`, each paper task's `task(preset)`, and what the environments' pages describe. Everything else
 is internal. Pass settings by keyword.
 
-`SweepResult`, `Aggregate`, `Policy`, `Update`, `Log`, `Screening` and `Tree` are handed to you, and
-are not meant to be constructed. The parts of the learner's protocol are in `csrl_jax.learners`, and
+`SweepResult`, `Aggregate`, `Policy`, `Update`, `Log`, `Screening`, `Tree` and `Rehearsal` are handed to
+you, and are not meant to be constructed. The parts of the learner's protocol are in `csrl_jax.learners`, and
 those of the selector's in `csrl_jax.selection`.
 
 `python scripts/write_api_reference.py` writes this page from the docstrings.
@@ -45,6 +46,7 @@ _NOT_MADE = (
     Log,
     Screening,
     Tree,
+    Rehearsal,
     csrl_jax.Result,
     learners.Learner,
     learners.SharedLearner,

@@ -10,7 +10,7 @@ from jax import Array
 class Stream(enum.IntEnum):
     """Independent sources of randomness within a seed."""
 
-    WEIGHTS, SELECT, ACT, SAMPLE, UPDATE, RESET, STEP, EVALUATE, AUDIT = range(9)
+    WEIGHTS, SELECT, ACT, SAMPLE, UPDATE, RESET, STEP, EVALUATE, AUDIT, BOUND, PRACTICE = range(11)
 
 
 def stream_key(seed: Array, stream: Stream, count: Array | int) -> Array:

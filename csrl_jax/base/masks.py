@@ -35,6 +35,12 @@ def uniform_choice(key: Array, allowed: Array) -> Array:
     return masked_argmax(jax.random.uniform(key, allowed.shape, jnp.float32), allowed)
 
 
+def weighted_choice(key: Array, weights: Array, allowed: Array) -> Array:
+    """An allowed index, with a chance in proportion to its weight: the first of some clocks to ring."""
+    waits = -jnp.log1p(-jax.random.uniform(key, weights.shape, jnp.float32))
+    return masked_argmax(weights / (waits + 1e-30), allowed)
+
+
 def with_fallback(written: Array, hard: Array) -> tuple[Array, Array]:
     """Masks to act on, and which of them fell back: `bool[K, A], bool[A] -> bool[K, A], bool[K]`.
 

@@ -14,6 +14,7 @@ from csrl_jax.cli import catalog, document, suite
 from csrl_jax.cli.commands import as_command
 from csrl_jax.cli.experiment import out_of, sweep_arguments
 from csrl_jax.cli.preview import preview
+from csrl_jax.cli.rehearse import rehearse
 from csrl_jax.cli.screen import screen
 from csrl_jax.loop.methods import BUILT_IN
 from csrl_jax.results.across import aggregate
@@ -114,6 +115,7 @@ def report(
 
 
 app.command()(as_command(screen))
+app.command()(as_command(rehearse))
 
 
 @app.command("list")

@@ -14,6 +14,7 @@ from csrl_jax.learners.auto.learner import AutoDQN
 from csrl_jax.loop.effects import Effects
 from csrl_jax.loop.methods import (
     BUILT_IN,
+    ENV_PREFIX,
     NOW_AUTO,
     Method,
     complete,
@@ -36,7 +37,7 @@ _PLAIN: dict[str, object] = {
     "gamma": float,
     "batch": int,
     "cluster": str,
-    "return_range": tuple[float, float],
+    **dict.fromkeys(("return_range", "probability_range"), tuple[float, float]),
 }
 _MOVE = "Put it above the file's first [table]."
 _BOUND = float | tuple[float, ...]
@@ -254,6 +255,9 @@ def _grid(
             for name, hint in values.parameters(type(getattr(method, part))).items()
         }
         for key, options in grid_axes(table).items():
+            if key.startswith(ENV_PREFIX):
+                grid[key] = options
+                continue
             try:
                 check_choice("key in [grid]", key, hints)
             except InputError as error:

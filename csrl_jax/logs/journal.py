@@ -19,7 +19,7 @@ from csrl_jax.base.errors import InputError
 from csrl_jax.base.inputs import as_path
 from csrl_jax.base.names import listed, pick, places
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _NUMBERS_AT_ONCE, _BYTES_PER_NUMBER = 2**20, 48
 
 

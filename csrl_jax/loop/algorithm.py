@@ -23,7 +23,7 @@ from jax import Array, lax
 from csrl_jax import deployment
 from csrl_jax.base.control import each, first, like, stack_of_one, take
 from csrl_jax.base.keys import Stream, stream_key
-from csrl_jax.base.masks import rank
+from csrl_jax.base.masks import pick, rank, weighted_choice
 from csrl_jax.deployment import Deployment
 from csrl_jax.learners import native
 from csrl_jax.learners.memory import Memory, Shapes, Transition
@@ -39,6 +39,7 @@ from csrl_jax.learners.protocol import (
     consults,
     is_shared,
 )
+from csrl_jax.loop.chances import bounded
 from csrl_jax.loop.problem import Problem
 from csrl_jax.loop.state import Bandit, Episode, Learners, Move, Record, Seen, Settings, State, Status
 from csrl_jax.rules.sets import UNRESTRICTED, Restrictions
@@ -137,6 +138,8 @@ class Algorithm:
         made = learner.act(*given)
         choice = Choice(jnp.int32(made[0]), jnp.float32(made[1]), jnp.float32(made[2]))
         chance = jnp.float32(learner.probabilities(*given)[choice.action]) if self.chances else None
+        if self.settings.probability_range is not None:
+            choice, chance = self._redrawn(learner, given, choice, seen, number)
         return made._replace(**choice._asdict()) if isinstance(made, NotedChoice) else choice, chance
 
     def share(
@@ -230,8 +233,18 @@ class Algorithm:
         delta = self.measure(bandit, episode, reports)
         return self.eliminate(bandit, episode, delta), delta
 
-    def renew(self, device: Device, bandit: Bandit, finished: Array, information: Array | None) -> Bandit:
-        """Once episodes have ended, let the selector's next draws follow them: now, or at a deployment."""
+    def renew(
+        self,
+        device: Device,
+        bandit: Bandit,
+        finished: Array,
+        information: Array | None,
+        asked: Array | bool = False,
+    ) -> Bandit:
+        """Once episodes have ended, let the selector's next draws follow them: now, or at a deployment.
+
+        A manual budget makes one only if it is `asked` to.
+        """
         budget, current = self.settings.budget, bandit.deployment
         if not (budget and current and information is not None):
             return self.prepare(bandit)
@@ -243,7 +256,7 @@ class Algorithm:
             return like((deployment.following(budget, current, share, **known), state), old)
 
         due = deployment.is_due(budget, current, episodes=finished, information=information)
-        made, state = device.when(due, following, (current, bandit.selector))
+        made, state = device.when(due | asked, following, (current, bandit.selector))
         return bandit._replace(deployment=made, selector=state)
 
     def prepare(self, bandit: Bandit) -> Bandit:
@@ -376,6 +389,18 @@ class Algorithm:
         learners = device.train(self._fastest(), self._in_stack(due), batches, state.learners)
         store = memory.take_feedback(store, learners.reports.feedback, due)
         return state._replace(learners=learners, store=store)
+
+    def _redrawn(
+        self, learner: Learner, given: tuple[Any, ...], choice: Choice, seen: Seen, number: Array
+    ) -> tuple[Choice, Array | None]:
+        """The decision under `probability_range`. A learner that gives no probabilities is taken at its word."""
+        places, own = jnp.arange(self.shapes.num_actions), jnp.float32(learner.probabilities(*given))
+        legal = seen.allowed[0] if self._has_baseline else jnp.ones(len(places), bool)
+        own = jnp.where(jnp.isnan(own).any(), places == choice.action, own)
+        chances = bounded(own, legal, self.settings.probability_range)
+        action = weighted_choice(self.key(Stream.BOUND, number), chances, legal)
+        value = jnp.float32(learner.act(*given[:3], places == action).value)
+        return Choice(action, value, choice.bootstrap), pick(chances, action) if self.chances else None
 
     def _absorb(self, episode: Episode, move: Move, place: Array) -> tuple[Episode, Transition]:
         """The episode after its move, and the transition, which follows `place` others of the run."""

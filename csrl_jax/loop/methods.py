@@ -17,6 +17,7 @@ from csrl_jax.elimination import Elimination
 from csrl_jax.learners.auto.learner import AutoDQN
 from csrl_jax.learners.deep.dqn import DoubleDQN
 from csrl_jax.learners.protocol import Learner
+from csrl_jax.loop.chances import checked
 from csrl_jax.loop.effects import PARTS, Effects
 from csrl_jax.loop.state import Settings
 from csrl_jax.rules.sets import UNRESTRICTED, Restrictions
@@ -32,6 +33,8 @@ _EXAMPLES = {
     "elimination": "Elimination()",
     "budget": "Budget(deployments=20, episodes=1000)",
 }
+ENV_PREFIX = "env_params."
+"""Of a grid key that varies a parameter of the environment."""
 NOW_AUTO = (
     " A call that names no method, learner, selector or elimination runs 'auto'. "
     "For the paper's method, name 'csrl'."
@@ -46,7 +49,7 @@ class Method:
         only: the names of the restrictions to use, instead of all of them.
         eliminate: false keeps every restriction active, which is SSBAS.
         auto: the default learner is `AutoDQN`, and the default selector `Randomised`.
-        episodes, steps, parallel: as in `sweep`.
+        episodes, steps, parallel, probability_range: as in `sweep`.
     """
 
     only: tuple[str, ...] | None = None
@@ -59,6 +62,7 @@ class Method:
     auto: bool = False
     steps: int | None = None
     parallel: int | None = None
+    probability_range: tuple[float, float] | None = None
 
 
 Methods = Iterable[str] | Mapping[str, Method] | None
@@ -90,6 +94,11 @@ class Run(NamedTuple):
     @property
     def seed(self) -> int:
         return int(self.settings.seed)
+
+    @property
+    def env_changes(self) -> dict[str, object]:
+        """The parameters of the environment that its grid point sets."""
+        return {k.removeprefix(ENV_PREFIX): x for k, x in self.point.items() if k.startswith(ENV_PREFIX)}
 
     def __str__(self) -> str:
         return ", ".join(
@@ -177,7 +186,7 @@ def resolve(
 
     A sweep that is already `stored` keeps every key, since its checkpoints are named by its grid.
     """
-    written, grid = by_name(methods, shared, rules), list(grid)
+    written, grid = by_name(methods, shared, rules), [x for x in grid if not str(x).startswith(ENV_PREFIX)]
     resolved = complete(written, shared, gamma)
     if gamma is not None and (shared.learner or not any(x.auto and not x.learner for x in written.values())):
         raise InputError(
@@ -262,7 +271,8 @@ def make_settings(method: Method, seed: int, return_range: tuple[float, float] |
     learner, selector, elimination = jax.tree.map(lambda x: np.asarray(x, np.float32), parts)
     bounds = np.asarray(return_range or (-math.inf, math.inf), np.float32)
     terms = None if method.budget is None else method.budget.traced()
-    return Settings(np.asarray(seed, np.uint32), learner, selector, elimination, bounds, terms)
+    chances = None if method.probability_range is None else checked(method.probability_range)
+    return Settings(np.asarray(seed, np.uint32), learner, selector, elimination, bounds, terms, chances)
 
 
 def make_runs(
@@ -282,7 +292,11 @@ def make_runs(
         )
         for place in itertools.product(*(range(len(values)) for values in grid.values())):
             point = {key: values[i] for (key, values), i in zip(grid.items(), place, strict=True)}
-            settings = make_settings(override(method, point), 0, return_range)
+            settings = make_settings(
+                override(method, {k: x for k, x in point.items() if not k.startswith(ENV_PREFIX)}),
+                0,
+                return_range,
+            )
             for s, seed in enumerate(seeds):
                 seeded = settings._replace(seed=np.asarray(seed, np.uint32))
                 runs.append(Run((m, *place, s), name, point, subset, seeded, *limits))

@@ -85,6 +85,7 @@ def settings(described: Any) -> Any:
     if not isinstance(described, dict):
         return described
     known = _LATER_SETTINGS.get(str(described.get("type")), {}) if "gamma" in described else {}
+    known = {"probability_range": None} if described.get("type") == "Method" else known
     return known | {key: settings(value) for key, value in described.items()}
 
 

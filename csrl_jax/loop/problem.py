@@ -1,7 +1,7 @@
 """An environment as the loop sees it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,7 +12,7 @@ from gymnax.environments import spaces
 from gymnax.environments.environment import Environment
 from jax import Array
 
-from csrl_jax.base.errors import InputError
+from csrl_jax.base.errors import InputError, check_choice, check_number
 from csrl_jax.base.spaces import fitting_encoder
 from csrl_jax.base.user_code import as_returned_arrays, as_returned_number, definition, explained, guarded
 from csrl_jax.learners.memory import Shapes
@@ -222,6 +222,24 @@ class Problem:
             return self
         encoder = fitting_encoder(self.observation_space, self.spec[0], is_shared(learner))
         return self if encoder is None else replace(self, scale_observation=encoder)
+
+    def changed(self, changes: Mapping[str, object]) -> "Problem":
+        """With some of the environment's parameters replaced."""
+        if not changes:
+            return self
+        if not is_dataclass(self.params) or isinstance(self.env, Adapter):
+            raise InputError("A grid can vary only the parameters of a gymnax environment.")
+        if self.policy_value is not None:
+            raise InputError("`policy_value` is for one environment, so a grid cannot vary its parameters.")
+        params: Any = self.params
+        for name, value in changes.items():
+            check_choice("parameter of the environment", name, [field.name for field in fields(params)])
+            if isinstance(getattr(params, name), int | float):
+                check_number(f"env_params.{name}", 1 * value if isinstance(value, bool) else value)
+        other = replace(self, params=replace(params, **changes))
+        if (other.spec[0], other.num_actions) != (self.spec[0], self.num_actions):
+            raise InputError(f"With {dict(changes)}, the environment has other observations or actions.")
+        return other
 
     def perceive(self, obs: ArrayTree) -> ArrayTree:
         return obs if self.scale_observation is None else self.scale_observation(obs)

@@ -22,7 +22,7 @@ NEVER = np.int32(2**31 - 1)
 class Settings(NamedTuple):
     """What the user chose for one run. Every leaf is traced.
 
-    `return_range` is `float[2]`, infinite where it is not known. `budget` is None for no limit.
+    `return_range` is `float[2]`, infinite where it is not known. The last two are None for no limit.
     """
 
     seed: Any
@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     elimination: Elimination
     return_range: Any
     budget: TracedBudget | None = None
+    probability_range: Any = None
 
     @property
     def is_randomised(self) -> bool:

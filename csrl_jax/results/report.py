@@ -17,10 +17,10 @@ from csrl_jax.rules.check import without_example
 _RETURN = "episode_return"
 
 
-def _image(figure: Figure) -> str:
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=120)
-    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+def image(figure: Figure) -> str:
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=120)
+    return "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()
 
 
 def _rows(frame: pd.DataFrame) -> list[dict[Hashable, object]]:
@@ -34,8 +34,8 @@ def _section(group: Group) -> dict[str, object]:
         "seeds": len(group.seeds),
         "verdicts": _rows(verdicts.verdicts([group], _RETURN)) if several else [],
         "drops": _rows(verdicts.drops([group])),
-        "rules": _image(charts.rules(group)) if several else None,
-        "learners": _image(charts.learners(group)) if charts.has_learner_curves(group) else None,
+        "rules": image(charts.rules(group)) if several else None,
+        "learners": image(charts.learners(group)) if charts.has_learner_curves(group) else None,
     }
 
 
@@ -61,7 +61,7 @@ def render(groups: Sequence[Group], statistic: str) -> str:
             for row in _rows(comparison.improvement(groups, first, other, measure, None, _RETURN))
         ],
         curves=[
-            _image(charts.returns(groups, variable, None))
+            image(charts.returns(groups, variable, None))
             for variable in (_RETURN, "shaped_return", "policy_value")
             if variable in groups[0].data
         ],

@@ -17,6 +17,7 @@ import xarray as xr
 
 from csrl_jax.base import files
 from csrl_jax.base.errors import InputError
+from csrl_jax.base.names import listed
 from csrl_jax.results import axes, failures, output, tables
 from csrl_jax.results.groups import Group, find, split
 
@@ -134,18 +135,22 @@ class Result:
 
         return comparison.improvement(self._groups(by), a, b, measure, last, variable)
 
-    def verdicts(self, *, variable: str = "episode_return") -> pd.DataFrame:
+    def verdicts(self, *, variable: str = "episode_return", seed: int | None = None) -> pd.DataFrame:
         """Whether each rule was helpful or harmful, how much it was used, and when it was dropped.
 
         `gain` is the expected return of the rule's learner minus that of `U`'s at the same point in the
         same run, averaged over the time in which both were in use. The verdict is `unclear` unless its
         95% interval excludes zero. With several seeds they are about the mean over all possible seeds,
         and with one about that run's learners. The interval allows for any gain in the episodes that
-        failed runs did not play.
+        failed runs did not play. `seed` judges that run alone, as a real study would have to.
         """
         from csrl_jax.results import verdicts
 
-        return verdicts.verdicts(self._groups(), variable)
+        if seed is None:
+            return verdicts.verdicts(self._groups(), variable)
+        if seed not in (seeds := self.data["seed"].values.tolist()):
+            raise InputError(f"There is no seed {seed!r}. The seeds are {listed(seeds)}.")
+        return Result(self.data.isel(seed=[seeds.index(seed)])).verdicts(variable=variable)
 
     def drops(self) -> pd.DataFrame:
         """One row for each time that a rule was dropped, with how the three conditions were met."""

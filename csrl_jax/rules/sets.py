@@ -126,6 +126,13 @@ class Restrictions:
         return frozenset({"obs"}).union(*(rule.reads for rule in (*self.rules, self.hard) if rule))
 
     @property
+    def descriptions(self) -> dict[str, str]:
+        """By name, the docstring of each rule that has one."""
+        return {
+            name: x.description for name, x in zip(self.names, self.rules, strict=True) if x and x.description
+        }
+
+    @property
     def evidence(self) -> tuple[int, ...]:
         """The rules that every learner may see. One that reads more than the observation would leak that."""
         return tuple(k for k, rule in enumerate(self.rules) if rule and rule.reads <= {"obs"})

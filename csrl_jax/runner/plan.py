@@ -185,7 +185,8 @@ def make_plan(
     groups = defaultdict(list)
     for run in runs:
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves(run.settings))
-        groups[run.restrictions, jax.tree.structure(run.settings), shapes, run.parallel].append(run)
+        form = jax.tree.structure(run.settings), shapes, run.parallel, repr(run.env_changes)
+        groups[run.restrictions, form].append(run)
 
     curves = max(
         (2 * (not run.settings.learner.traits.plans) + run.settings.is_randomised) * len(run.restrictions)
@@ -198,7 +199,7 @@ def make_plan(
     for members in groups.values():
         first, vectorised = members[0], batch is not None or capacity.backend != "cpu"
         program = Program(
-            problem,
+            problem.changed(first.env_changes),
             first.restrictions,
             first.settings,
             1 if vectorised else None,

@@ -11,7 +11,9 @@ from typing import Any
 from csrl_jax.base import scaling, trees
 from csrl_jax.base.errors import InputError, check_count, check_range
 from csrl_jax.base.inputs import as_path
+from csrl_jax.deployment import MANUAL_ADVICE
 from csrl_jax.loop.adapters import Adapter, adapted, with_legal
+from csrl_jax.loop.chances import check_fits
 from csrl_jax.loop.effects import PARTS, Effects
 from csrl_jax.loop.methods import Method, Run, grid_axes, make_runs, resolve, seed_numbers
 from csrl_jax.loop.problem import Problem
@@ -45,7 +47,9 @@ class Request:
         if given.return_range is not None:
             check_range("return_range", given.return_range)
         scale = scaling.as_function(given.scale_observation)
-        shared = Method(**{key: arguments[key] for key in (*PARTS, "episodes", "steps", "parallel")})
+        shared = Method(
+            **{key: arguments[key] for key in (*PARTS, "episodes", "steps", "parallel", "probability_range")}
+        )
         grid = grid_axes(given.grid)
         stored = given.out is not None and (as_path(given.out) / "checkpoints").exists()
         methods = resolve(
@@ -69,7 +73,10 @@ class Request:
         runs = replace(request, seeds=request.seeds[:1]).runs()
         results_bytes(request.size, fewest_episodes(request.problem, runs), 0)
         for run in runs:
-            _check_task(request.problem, run)
+            if (method := request.methods[run.method]).budget and method.budget.manual:
+                raise InputError(MANUAL_ADVICE)
+            check_fits(method.probability_range, run.restrictions, request.problem.num_actions)
+            _check_task(request.problem.changed(run.env_changes), run)
         return request
 
     @property

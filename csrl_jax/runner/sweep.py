@@ -66,6 +66,7 @@ def sweep(
     estimate: bool = False,
     callback: Callable[[Update], None] | None = None,
     gamma: float | None = None,
+    probability_range: tuple[float, float] | None = None,
 ) -> SweepResult:
     """Train every method at every grid point with every seed.
 
@@ -88,6 +89,7 @@ def sweep(
             By default `auto`. If you give a `learner`, `selector` or `elimination`, the default is `csrl`
             and, if there are rules, `unconstrained`.
         grid: values to try, such as `{"selector.c": [0.1, 1]}`. Each key is an axis of the result.
+            `"env_params.NAME"` varies a parameter of the environment.
         return_range: scales returns to [0, 1] for the selector; by default the range seen so far.
             `auto` has none.
         scale_observation: a function, or bounds `(low, high)` to map to [-1, 1]. Rules see raw values.
@@ -105,6 +107,8 @@ def sweep(
         estimate: first time a few episodes, and print the time and memory to expect.
         callback: called with an `Update` about once a second for each run in progress.
         gamma: the discount of the method `auto`; by default 0.99.
+        probability_range: bounds on the probability of each legal action, at every decision with a choice.
+            They may bend a rule, and never the hard mask.
     """
     request = Request.of(locals())
     name = name or str(getattr(request.problem.env, "name", type(env).__name__))

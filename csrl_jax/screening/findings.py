@@ -105,7 +105,8 @@ def _telling(
     return [said for distance, said in sorted(found, key=lambda each: -each[0])[:2] if distance >= 0.25]
 
 
-def _changes(rows: Rows, sample: np.ndarray, usual: np.ndarray, taken: np.ndarray) -> list[Change]:
+def changes_of(rows: Rows, sample: np.ndarray, usual: np.ndarray, taken: np.ndarray) -> list[Change]:
+    """The commonest ways in which the actions `taken` differ from the `usual`, at a `sample` of the rows."""
     log, obs, episode = rows.log, rows.obs[rows.point[sample]], rows.episode[sample]
     pairs = np.where(usual == taken, -1, usual * len(log.actions) + taken)
     kinds, counts = np.unique(pairs[pairs >= 0], return_counts=True)
@@ -153,7 +154,7 @@ def collect(
                 empty=float(masks.empty[k, rows.point].mean()),
                 departs=float((policies[k] != usual).mean()),
                 mix=np.bincount(policies[k], minlength=len(rows.log.actions)) / len(sample),
-                changes=_changes(rows, sample, usual, policies[k]),
+                changes=changes_of(rows, sample, usual, policies[k]),
                 estimate=estimate,
             )
         )

@@ -99,12 +99,12 @@ class Rows:
 
     def so_far(self, values: np.ndarray, decay: float = 1.0) -> np.ndarray:
         """Each row's sum over itself and the earlier rows of its episode, which fade by `decay` a step."""
-        return _running(values, self.step, decay)
+        return running(values, self.step, decay)
 
     def to_come(self, values: np.ndarray, decay: float = 1.0) -> np.ndarray:
         """The same over itself and the later rows."""
         left = np.bincount(self.episode)[self.episode] - 1 - self.step
-        return _running(values[::-1], left[::-1], decay)[::-1]
+        return running(values[::-1], left[::-1], decay)[::-1]
 
     def before(self, values: np.ndarray) -> np.ndarray:
         """The previous row's value, or 0 at an episode's start."""
@@ -127,7 +127,8 @@ class Rows:
         ), points
 
 
-def _running(values: np.ndarray, step: np.ndarray, decay: float) -> np.ndarray:
+def running(values: np.ndarray, step: np.ndarray, decay: float) -> np.ndarray:
+    """The fading sums of `Rows.so_far`."""
     sums = np.append(0, signal.lfilter([1.0], [1.0, -decay], values))
     return sums[1:] - decay ** (step + 1.0) * sums[np.arange(len(step)) - step]
 
@@ -139,11 +140,11 @@ def held_out(rows: Rows, rng: np.random.Generator) -> np.ndarray:
 
 def _horizon(log: Log) -> tuple[int, bool]:
     """The chance of not having dropped out by each step is Kaplan and Meier's estimate."""
-    running = np.bincount(log.step)
+    present = np.bincount(log.step)
     ended, lost = (np.bincount(log.step, x) for x in (log.terminated, log.last & ~log.terminated))
-    followed = np.cumprod(np.append(1, 1 - lost / np.maximum(running - ended, 1)))[:-1]
+    followed = np.cumprod(np.append(1, 1 - lost / np.maximum(present - ended, 1)))[:-1]
     horizon = int((followed >= LEAST_FOLLOWED).sum())
-    reaching = running[horizon - 1]
+    reaching = present[horizon - 1]
     return horizon, bool(reaching >= 5 and reaching / followed[horizon - 1] >= 0.01 * log.episodes)
 
 

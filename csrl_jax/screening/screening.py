@@ -16,6 +16,7 @@ from rich.progress import track
 from csrl_jax.base import contexts, resources
 from csrl_jax.base.errors import InputError, check_choice, check_count
 from csrl_jax.base.masks import masked_argmax
+from csrl_jax.base.names import pick
 from csrl_jax.logs.log import Log
 from csrl_jax.policy.greedy import Policy
 from csrl_jax.results import output, tables
@@ -28,6 +29,7 @@ from csrl_jax.screening.encoding import MOST_WORDS
 from csrl_jax.screening.findings import Findings, Masks
 from csrl_jax.screening.models import Ranking
 from csrl_jax.screening.policies import imitation, policy_fields
+from csrl_jax.screening.proximal import Trial
 from csrl_jax.screening.rows import Rows, arrange
 from csrl_jax.screening.tree import DEEPEST, Tree, grow
 
@@ -150,11 +152,33 @@ class Screening:
         rules = self.restrictions.only(self.restrictions.names[k])
         return grow(self._rows, rules, self._masks.allowed[k], self._masks.binds[k], depth, self._seed)
 
+    def effects(self, by: Sequence[str] = (), *, reference: object = None) -> tables.Table:
+        """Each action's effect on the next outcome, overall and at each level of the columns `by`.
+
+        A pilot that is too small to show a policy's gain can often show these. Each has its own 95% interval,
+        with errors clustered by episode. A column of numbers is split into thirds, and also gets the change
+        in the effect per unit. `differs` is the p-value of the effect being the same at all of its levels.
+
+        Args:
+            by: the names of columns of the observation.
+            reference: the label of the action that the others are compared with; by default the first.
+        """
+        names = [by] if isinstance(by, str) else list(by)
+        columns = pick("The log", [(name, name) for name in self.log.columns], list(map(str, names)))
+        labels = [(str(label), i) for i, label in enumerate(self.log.actions)]
+        (base,) = [0] if reference is None else pick("The list of actions", labels, [str(reference)])
+        rows = [x._asdict() | {"verdict": x.verdict} for x in self._trial.effects(columns, base)]
+        shown = ["effect", "low", "high", "verdict", "decisions", *["differs"] * bool(columns)]
+        return tables.table(rows, ["action", "column", "level"][: 3 if columns else 1], shown)
+
+    @cached_property
+    def _trial(self) -> Trial:
+        return Trial.of(self._rows, self._masks.legal, self._seed)
+
     def report(self, path: str | os.PathLike[str], *, outcome: str = "total reward") -> None:
         """Write one HTML page for a domain expert. `outcome` says what an episode's return measures."""
-        output.write(
-            path, report.render(self._findings, self._rows, self.tree(self.recommended), outcome).encode()
-        )
+        tree, trial = self.tree(self.recommended), None if self.recommended else self._trial
+        output.write(path, report.render(self._findings, self._rows, tree, trial, outcome).encode())
 
     def _index(self, name: str) -> int:
         check_choice("restriction", name, self.restrictions.names)
@@ -188,7 +212,7 @@ def _check(log: object, rules: Restrictions) -> None:
 
 
 @contexts.true_float32()
-def _masks(rules: Restrictions, points: np.ndarray, num_actions: int) -> Masks:
+def masks_at(rules: Restrictions, points: np.ndarray, num_actions: int) -> Masks:
     allowed = np.ones((len(rules), len(points), num_actions), bool)
     legal = np.ones(allowed.shape[1:], bool)
     # Chunks of a few fixed sizes, run without `jit`, reuse the operations that earlier logs compiled.
@@ -221,10 +245,10 @@ def screen(log: Log, rules: Restrictions | None = None, *, seed: int = 0, progre
     _check(log, rules)
     rules = rules.bound(log.columns, log.actions)
     check_count("seed", seed, least=0)
-    _masks(rules, log.obs[:1], len(log.actions))  # a broken rule fails before the work starts
+    masks_at(rules, log.obs[:1], len(log.actions))  # a broken rule fails before the work starts
     rng = np.random.default_rng(seed)
     rows = arrange(log, rng)
-    masks = _masks(rules, rows.obs, len(log.actions))
+    masks = masks_at(rules, rows.obs, len(log.actions))
     if (stuck := rows.point[~masks.legal[rows.point].any(1)]).size:
         obs = rows.obs[stuck[0]]
         advice = f" {NAN_ADVICE}" if np.isnan(obs).any() else ""

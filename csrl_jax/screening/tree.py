@@ -27,6 +27,9 @@ from csrl_jax.screening.search import Node, Split
 DEEPEST = 4
 _JUDGING = 0.4
 """The share of the episodes."""
+_IMITATING = 1.7
+"""A policy that learned from all episodes has seen the luck of those that judge its tree. The interval is
+widened by this factor, which allows for luck of 2.2 standard errors in the whole log."""
 _MOST_ROWS, _MOST_ACTIONS = 100_000, 32
 _Path = Sequence[tuple[Split, bool]]
 
@@ -97,6 +100,7 @@ class Tree(Policy):
         judged_on: the number of episodes behind the gain. None of them helped to choose the tree.
         shares: the share of the logged decisions that reach each leaf.
         overruled: the share of each leaf's decisions at which its action is forbidden.
+        agreement: if it stands for another policy, the share of the judging decisions at which the two agree.
     """
 
     root: Node | int
@@ -110,6 +114,7 @@ class Tree(Policy):
     judged_on: int
     shares: tuple[float, ...]
     overruled: tuple[float, ...]
+    agreement: float | None = None
 
     def sentences(self) -> list[str]:
         """A sentence for each leaf, and one for where a rule or the hard mask forbids a leaf's action."""
@@ -172,9 +177,18 @@ def _fallback(scores: np.ndarray, allowed: np.ndarray, usual: np.ndarray) -> np.
 
 
 def grow(
-    whole: Rows, rules: Restrictions, allowed: np.ndarray, binds: np.ndarray, depth: int, seed: int
+    whole: Rows,
+    rules: Restrictions,
+    allowed: np.ndarray,
+    binds: np.ndarray,
+    depth: int,
+    seed: int,
+    imitated: np.ndarray | None = None,
 ) -> Tree:
-    """`rules` is a set of one, with its masks `allowed: bool[P, A]` and where it `binds: bool[P]`."""
+    """`rules` is a set of one, with its masks `allowed: bool[P, A]` and where it `binds: bool[P]`.
+
+    With the actions `imitated: int[P]`, the tree is the one that agrees with those most often.
+    """
     log, rng = whole.log, np.random.default_rng([seed, 1])
     needed = int(intervals.LEAST_EPISODES / _JUDGING)
     test = rng.permutation(whole.episodes) < int(_JUDGING * whole.episodes)
@@ -192,6 +206,8 @@ def grow(
         inside, rows = allowed[fold.points], rng.permutation(np.flatnonzero(fold.train))[:_MOST_ROWS]
         obs = fold.rows.obs[fold.rows.point[rows]].reshape(len(rows), -1)
         scores, here = _scores(fold, rows, inside), inside[fold.rows.point[rows]]
+        if imitated is not None:
+            scores = 1.0 * (imitated[fold.points][fold.rows.point[rows], None] == np.arange(len(order)))
         order = _fallback(scores, here, order)
         instead = np.take_along_axis(scores, order[here[:, order].argmax(1)][:, None], 1)
         scores = np.where(here, scores, instead - 1e-6)[:, actions]  # a tie goes to what is allowed
@@ -200,10 +216,14 @@ def grow(
         )
         trial = fold.judge(np.where(inside, ranking(fold.rows.obs), -np.inf).argmax(1))
         (found,) = intervals.estimate(whole, fold.tested(), [trial], binds[None], [0])
+        if imitated is not None:
+            low, high = (found.gain + _IMITATING * (end - found.gain) for end in (found.low, found.high))
+            found = found._replace(low=low, high=high)
     leaves = itertools.count()
     obs = whole.obs.reshape(len(whole.obs), -1)
     reached = search.decide(_relabelled(root, lambda _: next(leaves)), obs)[whole.point]
     sizes, forbidden = np.bincount(reached), ~allowed[whole.point, search.decide(root, obs)[whole.point]]
+    judged, taken = whole.point[test[whole.episode]], np.where(allowed, ranking(whole.obs), -np.inf).argmax(1)
     return Tree(
         **policy_fields(log, ranking, rules),
         **{name: getattr(found, name) for name in ("gain", "low", "high", "verdict", "shortfall")},
@@ -213,6 +233,7 @@ def grow(
         judged_on=int(test.sum()),
         shares=tuple(sizes / len(whole)),
         overruled=tuple(np.bincount(reached, forbidden) / sizes),
+        agreement=None if imitated is None or not len(judged) else float((taken == imitated)[judged].mean()),
     )
 
 

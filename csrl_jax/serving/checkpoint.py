@@ -27,23 +27,26 @@ def save(live: Live, journal: Journal) -> None:
         live.tell(f"Cannot write {path}: {error.strerror}. Nothing is lost, but a restart will be slower.")
 
 
-def restore(live: Live, journal: Journal, calls: Iterator[Call], started: dict[Hashable, Transcript]) -> bool:
+def restore(
+    live: Live, journal: Journal, calls: Iterator[Call], started: dict[Hashable, Transcript]
+) -> int | None:
     """Go on from it, if there is a whole one that is this journal's and not ahead of it.
 
     The journal's `calls` that it has learned from are then used up, and their episodes are in `started`.
+    Gives their number, or None if there is no such checkpoint.
     """
     if not (path := _path(journal)).exists():
-        return False
+        return None
     make_private(path)
     try:
         arrays, meta = files.load_arrays(path, "cohort", FORMAT_VERSION)
     except files.DamagedFile:
-        return False
+        return None
     if is_own := meta["journal"] == journal.token:
         arrays, meta = migrations.cohort(arrays, meta, live, journal)
     if not is_own or meta["call"] > journal.call:
         path.unlink()  # the journal might later catch up with it, by other episodes
-        return False
+        return None
     uncounted, heard = set(arrays[".slots.number"].tolist()), dict[int, int]()
     for episodes, steps, batch in itertools.islice(calls, meta["call"]):
         for episode in add(started, episodes, steps, batch):
@@ -53,4 +56,4 @@ def restore(live: Live, journal: Journal, calls: Iterator[Call], started: dict[H
     for slot in live.restore(arrays, meta, path, [number for number in heard if known[number].is_complete]):
         if not slot.is_finished:
             known[slot.number].slot, slot.heard = slot, heard[slot.number]
-    return True
+    return meta["call"]

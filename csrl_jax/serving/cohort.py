@@ -9,19 +9,24 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 from gymnax.environments.spaces import Discrete
 
 from csrl_jax.base.errors import InputError, check_choice, check_count
 from csrl_jax.base.inputs import as_path
 from csrl_jax.deployment import Budget
 from csrl_jax.learners.protocol import Learner
+from csrl_jax.logs.log import read_log
 from csrl_jax.loop.fingerprint import flat
+from csrl_jax.policy.greedy import Policy
+from csrl_jax.results import output, tables
 from csrl_jax.results.result import Result
 from csrl_jax.rules.rule import View
 from csrl_jax.rules.sets import Restrictions
 from csrl_jax.screening.screening import Screening
-from csrl_jax.serving import batches, checkpoint, history, vector
+from csrl_jax.serving import batches, checkpoint, handover, history, vector
 from csrl_jax.serving.core import Core, guarded
+from csrl_jax.serving.deployments import Deployments
 from csrl_jax.serving.episodes import Batch, Decisions, Endings, Outcomes, Transcript, add
 from csrl_jax.serving.journal import Journal
 from csrl_jax.serving.live import Slot
@@ -31,6 +36,7 @@ from csrl_jax.serving.warm_start import WarmStart, check_learner
 
 _CHECKPOINT_SECONDS = 30.0
 """Of learning. A restart repeats at most about this much of it."""
+_OPTIONS = ("gamma", "learner", "budget", "probability_range", "journal", "seed", "name")
 _UNPROVEN = (
     "holds decisions under a tighter hard mask than these rules have. If the rules have lost or loosened "
     "theirs, restore it. If you passed those masks to `act`, pass one with this call too, even one that "
@@ -51,7 +57,8 @@ class Cohort(Core):
         rules: from `restrictions`; by default only `U`. They may read only the observation.
         gamma: the discount; by default 0.99.
         learner: in place of `AutoDQN`, such as a planner.
-        budget: a limit on deployments, counted in finished episodes.
+        budget: a limit on deployments, counted in finished episodes; or `Budget(manual=True)`, for `deploy`.
+        probability_range: bounds on the probability of each legal action, at every decision with a choice.
         journal: a SQLite file for every decision and outcome. If it exists, the cohort goes on from it.
         columns: the names of the observation's entries. `log.columns` also brings words and missing values.
     """
@@ -71,6 +78,7 @@ class Cohort(Core):
         columns: Sequence[str] | None = None,
         seed: int = 0,
         name: str = "Cohort",
+        probability_range: tuple[float, float] | None = None,
         _warm_start: WarmStart | None = None,
     ):
         given: dict[str, Any] = {"learner": learner, "budget": budget, "gamma": gamma, "columns": columns}
@@ -81,6 +89,7 @@ class Cohort(Core):
             method="auto",
             seed=seed,
             name=name,
+            probability_range=probability_range,
             _warm_start=_warm_start,
             **given,
         )
@@ -94,30 +103,32 @@ class Cohort(Core):
             rows = self._live.programs.observations
             self._journal = Journal(as_path(journal), self._schema, self._fingerprint, rows)
         with self._all_or_closed():
+            self._deployments = Deployments(self._live, self._journal)
             self._begin(_warm_start)
 
     @classmethod
     def warm_start(cls, screening: Screening, **options: Any) -> "Cohort":
         """A cohort that starts from a screened log, with its rules, columns and actions.
 
-        It follows the policies that are shown to help, or else current practice, and may stray only for as
-        long as its returns keep up. The log keeps a quarter or more of every batch. `options` are `gamma`,
-        `budget`, `journal`, `seed`, `name`, and `learner`, which must be an `AutoDQN`.
+        It follows the policies that are shown to help, or else current practice, and leaves them where the log
+        and the live outcomes together say so. `options` are `gamma`, `budget`, `probability_range`, `journal`,
+        `seed`, `name`, and `learner`, which must be an `AutoDQN`.
         """
         if not isinstance(screening, Screening):
             raise InputError(
                 f"A warm start takes what `screen(log, rules)` gives, not a {type(screening).__name__}."
             )
         for option in options:
-            check_choice(
-                "option of a warm start", option, ("gamma", "learner", "budget", "journal", "seed", "name")
-            )
+            check_choice("option of a warm start", option, _OPTIONS)
         if options.get("learner") is not None:
             check_learner(options["learner"])
+        return cls._after(screening, **options, _warm_start=WarmStart(screening))
+
+    @classmethod
+    def _after(cls, screening: Screening, **options: Any) -> "Cohort":
         log = screening.log
         observations = Discrete(log.states) if log.states else np.zeros_like(log.obs[0])
-        options |= {"columns": log.columns, "_warm_start": WarmStart(screening)}
-        return cls(observations, log.actions, screening.restrictions, **options)
+        return cls(observations, log.actions, screening.restrictions, columns=log.columns, **options)
 
     @property
     @guarded
@@ -222,6 +233,64 @@ class Cohort(Core):
             self._take_in(ending, (), batch)
 
     @guarded
+    def deploy(self) -> int:
+        """Under `Budget(manual=True)`, learn from the outcomes so far, and let the new policies act from now on.
+
+        Gives the deployment's number, once it is in the journal. A repeat with nothing new counts once.
+        """
+        live, budget = self._live, self._parts.budget
+        if not (budget and budget.manual):
+            raise InputError("`deploy` needs a cohort that was made with budget=Budget(manual=True).")
+        if self._deployments.is_current:
+            return live.frozen
+        if live.frozen == budget.deployments:
+            raise InputError(f"All {budget.deployments} deployments of the budget have been made.")
+        if self._journal:
+            self._journal.check()
+        with self._learning():
+            live.deploy()
+            self._deployments.keep()
+        self._save()
+        return live.frozen
+
+    @guarded
+    def history(self) -> tables.Table:
+        """A row per deployment: its time, the decisions and finished episodes before it, and each rule's share."""
+        shares = [f"share of {name}" for name in self._rules.names]
+        rows = [
+            each._asdict()
+            | dict(zip(shares, each.shares, strict=True))
+            | {"time": pd.to_datetime(each.time, unit="s", utc=True)}
+            for each in self._deployments.made.values()
+        ]
+        return tables.table(rows, ["deployment"], ["time", "decisions", "episodes", *shares])
+
+    @guarded
+    def deployed(self, deployment: int, restriction: str | None = None) -> Policy:
+        """A restriction's greedy policy as that deployment froze it; by default the one with the largest share."""
+        state = self._deployments.state(deployment)
+        shares = self._deployments.made[deployment].shares
+        return self._policy(
+            state, state.acting, int(np.argmax(shares)) if restriction is None else self._index(restriction)
+        )
+
+    @guarded
+    def report(self, path: str | os.PathLike[str], *, outcome: str = "total reward") -> None:
+        """Write one HTML page that hands the study over to a domain expert. It needs a journal.
+
+        `outcome` says what an episode's return measures.
+        """
+        if not self._journal:
+            raise InputError("The report is made from the journal. Without one, use `result().report(path)`.")
+        self._journal.database.check_open()
+        result = None
+        with contextlib.suppress(InputError):  # no episode has finished
+            result = self.result()
+        self._live.flush()
+        study = handover.Study(self._name, self._live, self._reader, self._deployments, self._parts, result)
+        output.write(path, handover.render(study, read_log(self._journal.path), outcome).encode())
+
+    @guarded
     def result(self) -> Result:
         """The episodes in the order in which they started, as a sweep with one method and one seed.
 
@@ -299,6 +368,7 @@ class Cohort(Core):
             slots, steps = self._get_ready(
                 episodes, seen, rows, lambda numbers: live.start(numbers[0], len(numbers))
             )
+            self._deployments.keep()
             answers = live.decide(slots, steps, rows)
             decisions = Decisions(seen, rows, answers[:, 0].astype(np.int32), masks[:, -1])
             if self._journal:
@@ -408,11 +478,18 @@ class Cohort(Core):
         """Start afresh or from the checkpoint, and then go through the rest of the journal."""
         journal, live = self._journal, self._live
         calls = journal.calls() if journal else iter(())
-        if not (journal and checkpoint.restore(live, journal, calls, self._started)) and start:
+        call = checkpoint.restore(live, journal, calls, self._started) if journal else None
+        if call is None and start:
             self._warm_up(start)
             self._unsaved_seconds = _CHECKPOINT_SECONDS
+        call = call or 0
+        self._deployments.keep(call)
         for episodes, steps, batch in calls:
             with self._learning():
+                self._deployments.catch_up(call)
                 if journal and isinstance(batch, Decisions):
                     self._get_ready(episodes, batch.seen, batch.rows, lambda x: live.hold(journal.drawn(x)))
+                    self._deployments.keep(call)
                 self._add(episodes, steps, batch)
+            call += 1
+        self._deployments.catch_up(call)

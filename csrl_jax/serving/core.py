@@ -11,17 +11,18 @@ import jax
 import numpy as np
 
 from csrl_jax.base import contexts, scaling, trees
-from csrl_jax.base.errors import InputError, check_count, check_range
+from csrl_jax.base.errors import InputError, check_choice, check_count, check_range
 from csrl_jax.base.inputs import fields_of
-from csrl_jax.deployment import Budget
+from csrl_jax.deployment import MANUAL_ADVICE, Budget
 from csrl_jax.elimination import Elimination
 from csrl_jax.learners.memory import Shapes
 from csrl_jax.learners.protocol import Learner, consults
+from csrl_jax.loop.chances import check_fits
 from csrl_jax.loop.effects import Effects
 from csrl_jax.loop.fingerprint import Fingerprint
 from csrl_jax.loop.methods import Method, Run, make_settings, resolve_one
 from csrl_jax.loop.problem import Problem
-from csrl_jax.loop.state import Settings, Status
+from csrl_jax.loop.state import Settings, State, Status
 from csrl_jax.policy.greedy import Policy
 from csrl_jax.policy.privacy import without_rare_features
 from csrl_jax.results.collect import CAUSES
@@ -78,13 +79,16 @@ class Core:
         method: str | None = None,
         gamma: float | None = None,
         columns: Sequence[str] | None = None,
+        probability_range: tuple[float, float] | None = None,
         _warm_start: WarmStart | None = None,
     ):
         rules = as_restrictions(rules)
         check_count("seed", seed, 0)
         if return_range is not None:
             check_range("return_range", return_range)
-        shared = Method(None, True, learner, selector, elimination, budget=budget)
+        shared = Method(
+            None, True, learner, selector, elimination, budget=budget, probability_range=probability_range
+        )
         method, parts = resolve_one(method, shared, rules, gamma=gamma, return_range=return_range)
         if parts.only is not None:
             if len(rules) > 1 and rules.hard is None:
@@ -113,6 +117,9 @@ class Core:
         if start:
             parts = replace(parts, learner=start.learner(parts.learner, schema))  # type: ignore[arg-type]
         settings = make_settings(parts, self._seed, self._return_range)
+        check_fits(parts.probability_range, rules, schema.num_actions)
+        if (manual := bool(parts.budget and parts.budget.manual)) and not self._many:
+            raise InputError(MANUAL_ADVICE)
         learner, scaled = settings.learner, problem.scale_observation is not None
         self._limits = Limits(learner, schema.space, schema.num_actions, scaled)
         if not scaled and not learner.traits.plans and not learner.traits.states:
@@ -120,7 +127,7 @@ class Core:
         self._schema, self._first_action = schema, schema.first_action
         self._reader = Reader(problem, schema, self._example_state)
         self._scale, programs = self._programs(settings)
-        self._live = Live(programs, settings, rules, parts.learner)  # type: ignore[arg-type]
+        self._live = Live(programs, settings, rules, parts.learner, manual)  # type: ignore[arg-type]
         self._shaped = None if problem.shape_reward is None else jax.jit(problem.shaped)
         self._identity = trees.describe(
             {
@@ -208,6 +215,11 @@ class Core:
         live, state = self._live, self._live.state
         run = Run((0, 0), self._method, {}, self._rules, jax.device_get(live.settings), len(rows))
         config = self._identity | {"name": self._name, "warnings": [*live.told, *notes]}
+        config["words"] = {
+            "rules": self._rules.descriptions,
+            "columns": list(self._schema.entries),
+            "actions": list(map(str, self._schema.actions)),
+        }
         config["kernel"] = {self._method: "native" if live.programs.native else "jax"}
         return as_result(
             self._reader.problem, run, rows, Status(int(state.status)), state.bandit.best, config
@@ -220,10 +232,18 @@ class Core:
         Under a budget, `deployed` gives it as it last acted, without the training since.
         """
         live = self._live
-        name = self._rules.names[live.state.bandit.best] if restriction is None else restriction
-        rules, example, k = self._rules.only(name), self._reader.spec, self._rules.names.index(name)
+        k = live.state.bandit.best if restriction is None else self._index(restriction)
         live.flush()
-        state, learner = live.learned(k) if self._many else live.state, live.settings.learner
+        state = live.learned(k) if self._many and not (deployed and live.frozen) else live.state
+        return self._policy(state, state.acting if deployed else state.learners.states, k)
+
+    def _index(self, restriction: str) -> int:
+        check_choice("restriction", restriction, self._rules.names)
+        return self._rules.names.index(restriction)
+
+    def _policy(self, state: State, states: Any, k: int) -> Policy:
+        live, name, example = self._live, self._rules.names[k], self._reader.spec
+        rules, learner = self._rules.only(name), live.settings.learner
         if status := Status(int(state.status)):
             raise InputError(f"There is no policy: {CAUSES[status]}.")
         if learner.traits.plans and not state.learners.reports.switches[k]:
@@ -237,7 +257,6 @@ class Core:
             example = example._replace(
                 info=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), info)
             )
-        states = state.acting if deployed else state.learners.states
         actor = live.programs.final(live.settings, states, state.bandit, np.int32(k))
         return Policy(
             learner=jax.device_get(learner),

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -63,7 +63,30 @@ _FORMATS = {
         FROM decisions d JOIN outcomes o USING (episode, step) JOIN episodes e USING (episode)
             JOIN ends USING (episode) WHERE d.step < length ORDER BY d.episode, d.step""",
     ],
+    3: [
+        """CREATE TABLE deployments
+            (deployment INTEGER PRIMARY KEY, call, time, decisions, moves, episodes, shares, policies)"""
+    ],
 }
+
+
+class Made(NamedTuple):
+    """A deployment, with what had come before it.
+
+    Attributes:
+        call: the journal's last; 0 with no journal.
+        time: in seconds since 1970, or None if it was made before the journal kept deployments.
+        moves, episodes: the transitions that had been shared, and the episodes that had finished.
+        shares: each restriction's.
+    """
+
+    deployment: int
+    call: int
+    time: float | None
+    decisions: int
+    moves: int
+    episodes: int
+    shares: list[float]
 
 
 def _quoted(name: str) -> str:
@@ -254,6 +277,22 @@ class Journal:
         with self._next_call():
             self._insert("endings", episodes, batch.terminated.tolist(), itertools.repeat(time.time()))
             self._mark_finished(episodes)
+
+    def add_deployment(self, made: Made, policies: bytes) -> None:
+        with self._transaction() as db:
+            row = *made[:-1], json.dumps(made.shares), policies
+            db.execute("INSERT INTO deployments VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+
+    def deployments(self) -> list[Made]:
+        rows = self._db.execute(f"SELECT {', '.join(Made._fields)} FROM deployments ORDER BY deployment")
+        return [Made._make([*row[:-1], json.loads(row[-1])]) for row in rows]
+
+    def policies(self, deployment: int) -> bytes:
+        """As `add_deployment` got them."""
+        self.database.check_open()
+        return self._db.execute(
+            "SELECT policies FROM deployments WHERE deployment = ?", [deployment]
+        ).fetchone()[0]
 
     def _mark_finished(self, episodes: Sequence[Transcript]) -> None:
         numbers = [(episode.number,) for episode in episodes]

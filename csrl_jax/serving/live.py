@@ -26,7 +26,7 @@ from csrl_jax.serving.programs import Observation, Programs, Signals
 _BATCH_SIZES = (1, 32, 256)
 """Of decisions. Each size is compiled once, and other batches are padded or cut up."""
 _BURSTS_AT_ONCE = 256
-_TURNOVERS, _FEW = 3, 20
+_TURNOVERS, _FEW, _ASKED = 3, 20, 2
 _STORED = ("masked", "decisions", "finished", "frontier", "crowd", "is_stale")
 _BY_HAND = Rule(lambda view: jnp.bool(True))
 """Marks a set as having a hard mask. The masks themselves arrive as data."""
@@ -81,6 +81,7 @@ class Live:
         crowd: the episodes that were open, and waited for, at the last decision.
         is_stale: episodes have ended since the selector's offer or the deployment was last renewed.
         told: the warnings so far.
+        manual: deployments are made by `deploy` alone. Updates then wait for it, unless they have a backlog.
     """
 
     state: State
@@ -89,7 +90,9 @@ class Live:
     _until_update: int
     """The moves to be stored before the learners are owed an update."""
 
-    def __init__(self, programs: Programs, settings: Settings, rules: Restrictions, learner: Learner):
+    def __init__(
+        self, programs: Programs, settings: Settings, rules: Restrictions, learner: Learner, manual: bool
+    ):
         programs.check_memory(settings)
         self.programs, self.rules, self.settings, self._learner = (
             programs,
@@ -102,7 +105,7 @@ class Live:
         self.records, self.numbers, self.told = list[np.ndarray](), list[int](), list[str]()
         self._ceiling = ceiling.Ceiling() if ceiling.applies(learner) else None
         self._plans, self._queue = learner.traits.plans, list[_Queued]()
-        self._backlog = learner.traits.backlog
+        self._backlog, self.manual = learner.traits.backlog, manual
         self._take_over(programs.init(self.settings, np.empty(0)), ())
 
     def renew(self) -> None:
@@ -113,6 +116,19 @@ class Live:
         if self.is_stale:
             self.flush()
             self._count((), renews=True)
+
+    def deploy(self) -> None:
+        """Make the next deployment now, from all moves that are whole. The first needs only to be frozen."""
+        if not self._is_new:
+            self.flush()
+            self._count((), renews=_ASKED)
+        self.learn()
+
+    @property
+    def frozen(self) -> int:
+        """The number of the latest deployment whose policies have been frozen, or 0."""
+        current = self.state.bandit.deployment
+        return int(current.number) - self._is_new if current else 0
 
     def start(self, first: int, count: int) -> list[Slot]:
         """Draw `count` episodes, numbered from `first`."""
@@ -155,7 +171,8 @@ class Live:
         if slots:
             self.crowd = self._open - self._passed
         crowded = bool(slots) and self._open != 1
-        if not (starting or self._is_new or (self._until_update <= 0 and (crowded or not self._plans))):
+        wanted = starting or (self._until_update <= 0 and (crowded or not self._plans))
+        if not (self._is_new or (wanted and not (self.manual and self._backlog is None))):
             return False
         self.flush()
         self.state, news = self._learned(self.state, starting, crowded)
@@ -349,7 +366,7 @@ class Live:
         self.state = self.state._replace(store=store)
         return steps, np.array(answers)
 
-    def _count(self, slots: Sequence[Slot], renews: bool) -> None:
+    def _count(self, slots: Sequence[Slot], renews: int) -> None:
         if not (slots or renews):
             return
         size, self.is_stale = self.programs.size, not renews
@@ -357,7 +374,7 @@ class Live:
             rows, chunk = np.zeros((size, self.programs.episodes.width), np.uint32), slots[at : at + size]
             rows[: len(chunk)] = [slot.row for slot in chunk] or rows[:0]
             numbers = np.array(
-                [len(chunk), renews and at + size >= len(slots), self.finished, self.decisions]
+                [len(chunk), renews * (at + size >= len(slots)), self.finished, self.decisions]
             ).astype(np.int32)
             bandit, status, records = self.programs.count(
                 self.settings, self._trained_rules(), self.state, numbers, rows

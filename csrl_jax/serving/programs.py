@@ -22,7 +22,7 @@ from csrl_jax.base.masks import with_fallback
 from csrl_jax.base.rows import RowFormat
 from csrl_jax.learners import native
 from csrl_jax.learners.memory import Shapes
-from csrl_jax.learners.protocol import Choice, actor_of, is_shared
+from csrl_jax.learners.protocol import Choice, actor_of, consulted, is_shared
 from csrl_jax.loop.algorithm import Algorithm
 from csrl_jax.loop.cpu import CORE, bursts_owed
 from csrl_jax.loop.problem import Problem
@@ -110,6 +110,7 @@ class Programs:
         self.native = native.suits(settings.learner) and build.is_available()
         self.init, self.select = _program(self._init), _program(self._select)
         self.decide, self.final = _program(self._decide), jax.jit(self._final)
+        self.greedy = jax.jit(contexts.true_float32()(self._greedy))
         self.foresee = _program(partial(self._foresee, look))
         self.share = _program(self._share, donate_argnames="store")
         self.abandon = _program(self._abandon, donate_argnames="store")
@@ -225,7 +226,7 @@ class Programs:
     ) -> tuple[Bandit, Array, Array]:
         """Count the first episodes of `rows`, and give the status and their records too.
 
-        `numbers` say how many, whether to `renew` then, and the run's finished episodes and decisions.
+        `numbers` say how many, whether to `renew` then (2 asks for a deployment), and the run's finished episodes and decisions.
         """
         algorithm, episodes = self.algorithm(settings, rules), self.episodes.decode(rows)
         count, renews, finished, decisions = numbers
@@ -238,7 +239,9 @@ class Programs:
         records = jnp.zeros((len(rows), Record.width(len(rules), settings)), jnp.float32)
         bandit, records = lax.fori_loop(0, count, one, (state.bandit, records))
         information = algorithm.information(state.store, decisions)
-        bandit = CORE.when(renews > 0, lambda x: algorithm.renew(CORE, x, finished, information), bandit)
+        bandit = CORE.when(
+            renews > 0, lambda x: algorithm.renew(CORE, x, finished, information, renews > 1), bandit
+        )
         return bandit, algorithm.diagnose(state, episodes), records
 
     def _final(self, settings: Settings, states: ArrayTree, bandit: Bandit, k: Array) -> ArrayTree:
@@ -248,3 +251,15 @@ class Programs:
         if not (settings.is_randomised and is_shared(learner)):
             return actor
         return learner.follow(actor, jnp.zeros(self._shapes.num_actions, bool), selector.offer.bonus[k])
+
+    def _greedy(
+        self, settings: Settings, actor: ArrayTree, k: Array, seen: Observation, steps: Array
+    ) -> Array:
+        """What `Policy` would choose at N observations. The actor is an argument, so one program serves all."""
+
+        def one(observation: Observation, step: Array) -> Array:
+            (obs, allowed, _), learner = observation.seen(), settings.learner
+            now = learner.at_step(consulted(learner, actor, allowed, self._shapes.evidence), step)
+            return learner.greedy(now, self._problem.perceive(obs), take(allowed, k))
+
+        return jax.vmap(one)(seen, steps)

@@ -56,7 +56,7 @@ class WarmStart:
         log = source if isinstance(source, Log) else source.log
         own = _in_form_of(schema, log)
         if isinstance(source, Log):
-            return cls(screen(own, _over_rows(schema, own), seed=seed))
+            return cls(screen(own, over_rows(schema, own), seed=seed))
         if own.states != log.states or not np.array_equal(own.obs, log.obs, equal_nan=True):
             raise InputError(
                 "The screening's log has another form than the agent's observations. Pass the log."
@@ -69,7 +69,7 @@ class WarmStart:
         spec, probes = jax.ShapeDtypeStruct(log.obs.shape[1:], log.obs.dtype), None
         theirs, ours = (
             Fingerprint({}, Problem(None, None), rules, schema.num_actions, spec, schema.domain)
-            for rules in (source.restrictions, _over_rows(schema, own))
+            for rules in (source.restrictions, over_rows(schema, own))
         )
         ours.check_masks(log.obs, theirs.masks(View(log.obs)), False, refuse)
         ours.check_functions(theirs.take(probes), probes, refuse)
@@ -174,16 +174,16 @@ def _in_form_of(schema: Schema, log: Log) -> Log:
     )
 
 
-def _over_rows(schema: Schema, log: Log) -> Restrictions:
+def over_rows(schema: Schema, log: Log) -> Restrictions:
     """The agent's rules, as functions of a log's flat observations."""
     rules = schema.rules
     if getattr(schema.spec, "shape", None) == log.obs.shape[1:] and schema.spec.dtype == log.obs.dtype:
         return rules
 
-    def over_rows(rule: Rule | None) -> Rule | None:
+    def flattened(rule: Rule | None) -> Rule | None:
         def mask(view: View) -> jax.Array:
             return rule.mask(View(shaped(jnp.ravel(view.obs), schema.spec)))  # type: ignore[union-attr]
 
         return rule and replace(rule, mask=mask, layouts=frozenset())
 
-    return replace(rules, rules=tuple(map(over_rows, rules.rules)), hard=over_rows(rules.hard))
+    return replace(rules, rules=tuple(map(flattened, rules.rules)), hard=flattened(rules.hard))

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from csrl_jax.base.control import first, like, select, take
 from csrl_jax.base.errors import check_count, check_number
-from csrl_jax.base.masks import masked_argmax, pick, unpack
+from csrl_jax.base.masks import masked_argmax, pick, unpack, weighted_choice
 from csrl_jax.learners.auto import chances, heads
 from csrl_jax.learners.auto.heads import Weights
 from csrl_jax.learners.auto.linear import Linear, leanings
@@ -185,10 +185,7 @@ class AutoDQN(SharedLearner):
 
     def act(self, key: Array, state: Actor, obs: ArrayTree, allowed: Array) -> Choice:
         values, best, weights = self._consider(state, obs, allowed)
-        waits = -jnp.log1p(
-            -jax.random.uniform(key, values.shape, jnp.float32)
-        )  # the first of these clocks wins
-        action = masked_argmax(weights / (waits + 1e-30), allowed)
+        action = weighted_choice(key, weights, allowed)
         return Choice(action, pick(values, action), self.gamma * pick(values, best))
 
     def update(self, key: Array, state: AutoState, burst: SharedBatch) -> tuple[AutoState, Report]:
