@@ -49,9 +49,9 @@ def main(
     """Run the benchmark on the CPU. Use an idle machine.
 
     The workloads are machine, cartpole, minatar, education, hiv, paper, auto, scaling, replay, lander,
-    recommender, lsvi, sepsis, logs, cohort and h100, which compiles for that GPU without needing one. Peers
-    and the CUDA plugin are installed on first use, in ~/.cache/csrl-jax-peers, which also keeps rejax's
-    scores on MinAtar. If a contender fails, the others go on, and the exit status is 1.
+    recommender, lsvi, sepsis, logs, cohort, rehearsal and h100, which compiles for that GPU without needing
+    one. Peers and the CUDA plugin are installed on first use, in ~/.cache/csrl-jax-peers, which also keeps
+    rejax's scores on MinAtar. If a contender fails, the others go on, and the exit status is 1.
     """
     names = flags.parts(only, WORKLOADS)
     if sys.platform != "linux":

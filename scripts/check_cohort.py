@@ -25,6 +25,7 @@ from scripts import flags
 from scripts.flags import run_script
 from scripts.reproduction import intervals
 from scripts.screening_studies import problems
+from scripts.study_checks import warm
 
 
 def serve(
@@ -114,6 +115,16 @@ def after_a_warm_start(seeds: int) -> None:
             )
 
 
+def after_a_pilot(seeds: int) -> None:
+    """Nudges: a warm cohort beside a cold one and the screened policy, after weak and good logs."""
+    for people, errs in ((40, 1.0), (500, 0.05), (500, 0.0)):
+        runs = [warm.study(seed, people, errs, cold=errs == 1) for seed in range(seeds)]
+        for name in runs[0]:
+            own, ours = ([run[x] for run in runs] for x in (name, "warm"))
+            lead = "" if name == "warm" else f", warm leads by {_mean(np.subtract(ours, own))}"
+            print(f"{people} logged people, {errs:.0%} at random. {name}: {_mean(own)}{lead}", flush=True)
+
+
 def _acting(cohort: csrl.Cohort) -> Callable[[np.ndarray], np.ndarray]:
     decide = jax.jit(jax.vmap(cohort.policy().decide))
     return lambda states: np.asarray(decide(states)[0])
@@ -194,11 +205,12 @@ def main(
     seeds: Annotated[int, typer.Option(min=2, help="Per study of learning.")] = 10,
     times: Annotated[int, typer.Option(min=1, help="How often to kill the cohort.")] = 100,
 ) -> None:
-    """Run the studies daily, budget, warm-start and kills."""
+    """Run the studies daily, budget, warm-start, pilot and kills."""
     studies = {
         "daily": lambda: day_by_day(seeds),
         "budget": lambda: under_a_budget(seeds),
         "warm-start": lambda: after_a_warm_start(seeds),
+        "pilot": lambda: after_a_pilot(seeds),
         "kills": lambda: print("{:,} records acknowledged, {} lost, {} stored twice".format(*kills(times))),
     }
     for name in flags.parts(only, studies):

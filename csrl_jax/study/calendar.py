@@ -1,4 +1,4 @@
-"""The algorithm's steps on a calendar: people enter, decide once a day, and the policy is deployed on set days.
+"""The algorithm's steps on a calendar: people enter, decide daily, and get a new policy on set days.
 
 It calls the steps in the order in which a `Cohort` would that is asked each morning and told each night.
 Person i has slot i, and people enter in that order.
@@ -15,12 +15,16 @@ from jax import Array, lax
 
 from csrl_jax.base.control import select, take
 from csrl_jax.base.keys import Stream, stream_key
-from csrl_jax.base.masks import rank, weighted_choice
+from csrl_jax.base.masks import leading, weighted_choice
 from csrl_jax.loop.algorithm import Algorithm
 from csrl_jax.loop.cpu import CORE, bursts_owed
 from csrl_jax.loop.problem import Problem
 from csrl_jax.loop.state import Bandit, Episode, Move, Record, Seen, State
 from csrl_jax.rules.rule import View
+
+NOBODY = 2**30
+"""The day of entry of a slot that stays empty."""
+_GROUP = 50
 
 
 class Plan(NamedTuple):
@@ -111,20 +115,24 @@ class Calendar:
     def study(
         self, algorithm: Algorithm, state: State, plan: Plan, every: Array
     ) -> tuple[Diary, Array, Array]:
-        """Also gives each episode's record, and the run's status. A manual budget deploys `every` few days."""
-        size, views = len(plan.entry), self._start(plan.seed, len(plan.entry))
+        """Also gives the episodes' records and the run's status. A manual budget deploys `every` few days."""
+        size, group, views = (
+            len(plan.entry),
+            min(len(plan.entry), _GROUP),
+            self._start(plan.seed, len(plan.entry)),
+        )
         people, nobody, yes = jnp.arange(size, dtype=jnp.int32), jnp.zeros(size, bool), jnp.bool(True)
 
-        def decide(now: _Day, day: Array) -> tuple[Move, View, Diary, Array]:
-            live, seen = (plan.entry <= day) & ~now.over, jax.vmap(self.see)(now.views.obs)
-            policy = algorithm.policy(now.state.acting, now.episodes.draw)
-            choices, chances = policy(now.episodes, seen, now.state.steps + rank(live))
-            numbers = people * self.days + now.episodes.steps
+        def decide(now: _Day, people: Array) -> tuple[Move, View, Diary]:
+            episodes, views = jax.tree.map(lambda x: x[people], (now.episodes, now.views))
+            seen, policy = jax.vmap(self.see)(views.obs), algorithm.policy(now.state.acting, episodes.draw)
+            numbers = people * self.days + episodes.steps
+            choices, chances = policy(episodes, seen, numbers)
             usual, _, luck = jax.vmap(self._usual, (None, 0, 0))(plan.seed, numbers, seen.obs)
             done = jnp.where(luck < plan.effect, choices.action, usual)
-            after, reward, *ends = jax.vmap(self._move, (None, 0, 0, 0))(plan.seed, numbers, now.views, done)
+            after, reward, *ends = jax.vmap(self._move, (None, 0, 0, 0))(plan.seed, numbers, views, done)
             moves = Move(seen, choices, reward, *ends, jax.vmap(self.see)(after.obs))
-            return moves, after, Diary(seen.obs, choices.action, chances, seen.allowed[:, 0], reward), live
+            return moves, after, Diary(seen.obs, choices.action, chances, seen.allowed[:, 0], reward)
 
         def shared(now: _Day, keep: Array) -> _Day:
             store, episodes = algorithm.share(now.state.store, now.state.steps, now.episodes, now.moves, keep)
@@ -165,21 +173,37 @@ class Calendar:
 
         def one_day(day: Array, now: _Day) -> _Day:
             now = morning(now, day)
-            moves, views, entry, live = decide(now, day)
-            places = jnp.where(live, now.episodes.steps, self.days)
-            diary = jax.tree.map(lambda x, y: x.at[people, places].set(y, mode="drop"), now.diary, entry)
+            live = (plan.entry <= day) & ~now.over
+            order, count = leading(live), live.sum(dtype=jnp.int32)
+
+            def some(i: Array, old: tuple[Move, View, Diary]) -> tuple[Move, View, Diary]:
+                """Only those who are in the study today cost anything."""
+                places = i * group + np.arange(group, dtype=np.int32)
+                own = order[jnp.minimum(places, count - 1)]
+                *new, entry = decide(now, own)
+                steps, own = now.episodes.steps[own], jnp.where(places < count, own, size)
+                moves, views = jax.tree.map(lambda x, y: x.at[own].set(y, mode="drop"), old[:2], tuple(new))
+                return (
+                    moves,
+                    views,
+                    jax.tree.map(lambda x, y: x.at[own, steps].set(y, mode="drop"), old[2], entry),
+                )
+
+            moves, views, diary = lax.fori_loop(
+                jnp.int32(0), -(-count // group), some, (now.moves, now.views, now.diary)
+            )
             ended = live & moves.last
             now = now._replace(
-                views=select(live, views, now.views), moves=moves, waiting=live & ~ended, diary=diary
+                views=views, moves=moves, waiting=live & ~ended, over=now.over | ended, diary=diary
             )
-            return night(shared(now._replace(over=now.over | ended), ended))
+            return night(shared(now, ended))
 
         episodes = algorithm.select_all(CORE, state.bandit, jnp.int32(0), jnp.int32(0), size)[1]
         records = jnp.zeros(
             (size, Record.width(len(algorithm.restrictions), algorithm.settings)), jnp.float32
         )
         start = _Day(state, episodes, views, None, nobody, nobody, records, None)  # type: ignore[arg-type]
-        moves, _, entry, _ = jax.eval_shape(decide, start, jnp.int32(0))
+        moves, _, entry = jax.eval_shape(decide, start, people)
         start = start._replace(
             moves=jax.tree.map(jnp.zeros_like, moves),
             diary=jax.tree.map(lambda x: jnp.zeros((size, self.days, *x.shape[1:]), x.dtype), entry),
@@ -187,7 +211,3 @@ class Calendar:
         last = jnp.where(plan.entry < NOBODY, plan.entry, 0).max()
         end = lax.fori_loop(jnp.int32(0), last + self.days, one_day, start)
         return end.diary, end.records, end.state.status
-
-
-NOBODY = 2**30
-"""The day of entry of a slot that stays empty."""

@@ -25,7 +25,9 @@ from csrl_jax.screening.intervals import LEAST_EPISODES
 from csrl_jax.screening.rows import running
 from csrl_jax.study import regression
 
-_FEW_VALUES, _MOST_ENTRIES, _MOST_WEIGHTS, _MOST_ROWS = 7, 64, 600, 200_000
+_FEW_VALUES, _MOST_ENTRIES, _MOST_WEIGHTS, _MOST_ROWS = 7, 64, 900, 200_000
+_KNOTS = (-0.67, 0.0, 0.67)
+"""The quartiles of a standardised column, at which a response may step. The steps are centred."""
 _FADE = 0.7
 """Of the count of recent actions other than the first, which stands for a burden that no column shows."""
 _REWARD, _TERMINATED, _LEFT = range(3)
@@ -75,9 +77,10 @@ class _Design:
 
     def __call__(self, obs: Any, burden: Any, step: Any, action: Any, xp: ModuleType = np) -> Any:
         x = self.scaling(self.entries(obs, xp), xp)
-        bends = (xp.abs(x) - 0.8)[..., ~self.entries.is_flag]
+        numbers = x[..., ~self.entries.is_flag]
+        bends = [xp.abs(numbers) - 0.8, *(xp.tanh(4 * (numbers - knot)) + 0.74 * knot for knot in _KNOTS)]
         history = xp.stack([burden, 3.5 * (step / self.horizon - 0.5)], -1)[..., : 2 * (self.horizon > 1)]
-        base = xp.concatenate([xp.ones_like(x[..., :1]), x, bends, history], -1)
+        base = xp.concatenate([xp.ones_like(x[..., :1]), x, *bends, history], -1)
         taken = ((action[..., None] == np.arange(len(self.shares))) - self.shares)[..., 1:]
         effects = (taken[..., None] * base[..., None, :]).reshape(*base.shape[:-1], -1)
         return xp.concatenate([base, effects], -1)
@@ -170,7 +173,7 @@ class People(environment.Environment[Person, World]):
         step = jnp.minimum(state.time, design.horizon - 1)
         mean = (
             params.weights @ design(state.obs, state.burden, step, action, jnp)
-            + params.levels[:, state.donor]
+            + jnp.asarray(params.levels)[:, state.donor]
         )
         noise = jnp.asarray(self._noise)[jax.random.randint(keys[0], (), 0, len(self._noise))]
         chance, treated = jax.random.uniform(keys[1], (3,), jnp.float32), design.treated(action)
@@ -215,7 +218,7 @@ class People(environment.Environment[Person, World]):
 
 def _check(log: Log, entries: _Entries) -> None:
     size = len(entries.source)
-    weights = len(log.actions) * (3 + size + (~entries.is_flag).sum())
+    weights = len(log.actions) * (3 + size + (1 + len(_KNOTS)) * (~entries.is_flag).sum())
     if log.episodes < LEAST_EPISODES:
         raise InputError(f"A simulator needs {LEAST_EPISODES} episodes, and the log has {log.episodes}.")
     if size > _MOST_ENTRIES or weights > _MOST_WEIGHTS:

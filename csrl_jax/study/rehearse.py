@@ -22,7 +22,7 @@ from csrl_jax.deployment import Budget
 from csrl_jax.learners.auto.learner import AutoDQN
 from csrl_jax.logs.log import Log
 from csrl_jax.loop.adapters import adapted
-from csrl_jax.loop.methods import Run
+from csrl_jax.loop.methods import Run, defaults
 from csrl_jax.loop.problem import Problem
 from csrl_jax.loop.state import Seen, State, Status
 from csrl_jax.results.collect import CAUSES
@@ -224,7 +224,15 @@ def rehearse(
     else:
         problem = _own(simulator, env_params, pilot)
     screening = log if isinstance(log, Screening) else screen(log, rules, seed=seed, progress=progress)
-    options = {"gamma": gamma, "learner": learner, "probability_range": probability_range, "seed": seed}
+    if learner is not None and gamma is not None:
+        raise InputError("`gamma` would have no effect beside a `learner`, which has its own. Remove it.")
+    learner = learner or defaults(True, gamma).learner
+    room = min(learner.replay_size, max(slots * days, learner.warmup))  # no more can come
+    options = {
+        "learner": learner.replace(replay_size=room),
+        "probability_range": probability_range,
+        "seed": seed,
+    }
     with caches.compilations():
         blueprint = Blueprint.of(
             screening, warm_start, budget=Budget(manual=True) if update_every else None, **options

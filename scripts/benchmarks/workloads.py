@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from scripts.benchmarks import apart, cohort, logs, matched, minatar, sweeps, work
+from scripts.benchmarks import apart, cohort, logs, matched, minatar, rehearsal, sweeps, work
 from scripts.benchmarks.apart import Job
 from scripts.benchmarks.figures import Figures
 from scripts.benchmarks.h100 import workload as h100
@@ -206,5 +206,6 @@ WORKLOADS: dict[str, Callable[[Figures], None]] = {
     "sepsis": sweeps.large_table,
     "logs": logs.measure,
     "cohort": cohort.measure,
+    "rehearsal": rehearsal.measure,
     "h100": h100.measure,
 }

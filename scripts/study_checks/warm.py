@@ -7,7 +7,7 @@ import pandas as pd
 
 import csrl_jax as csrl
 
-DAYS, GAMMA, BEST, RANDOM = 20, 0.9, 4.14, -0.55
+DAYS, GAMMA = 20, 0.9
 Decide = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
 """From people's ids, their measurements and the day, to their actions."""
 

@@ -58,7 +58,11 @@ class Walking(environment.Environment[Walker, Truth]):
         return x, Walker(time=0, x=x, traits=z[2:] * jnp.array([params.baselines, params.responses]))
 
     def step_env(self, key: jax.Array, state: Walker, action: Any, params: Truth) -> tuple[Any, ...]:
-        z, (fatigue, mood, weather, recent), (level, own) = jax.random.normal(key, (3,)), state.x, state.traits
+        z, (fatigue, mood, weather, recent), (level, own) = (
+            jax.random.normal(key, (3,)),
+            state.x,
+            state.traits,
+        )
         effect = params.effect + own + params.by_mood * mood + params.jump * (weather > 0.5)
         reward = level - fatigue + action * effect + z[0]
         reward = jnp.where(params.binary, reward > 0, reward)
@@ -105,7 +109,9 @@ def read(table: pd.DataFrame) -> Any:
     return csrl.read_log(table, ACTIONS, features=COLUMNS)
 
 
-def serve(cohort: csrl.Cohort, truth: Truth, seed: int, people: int, days: int = DAYS, every: int = 7) -> float:
+def serve(
+    cohort: csrl.Cohort, truth: Truth, seed: int, people: int, days: int = DAYS, every: int = 7
+) -> float:
     """All enter on the first day, and the policy is deployed `every` few days. Gives their mean return."""
     key, ids, total = jax.random.key(seed), np.arange(people), 0.0
     states = _arrive(key, truth, people)

@@ -204,7 +204,7 @@ class AutoDQN(SharedLearner):
             due,
             state.network,
             burst._replace(reward=reward, trains=burst.trains & paid),
-            state.posterior.rests,
+            state.posterior.rests(self.logged > 0),
         )
         trained = trained._replace(updates=paid * trained.updates)
 

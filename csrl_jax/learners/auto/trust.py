@@ -71,14 +71,13 @@ class Posterior(NamedTuple):
         """Whether the replay has grown enough, or the network's updates have doubled, as they do on a log."""
         return (held.since(self.total) > held.count // _GROWTH) | (updates // 2 > self.updates)
 
-    @property
-    def rests(self) -> Array:
-        """Whether many tests have shown that the network is not needed for now."""
-        return (
-            (sum(_share(self.errors)) < _HIGH)
-            & (jnp.trace(self.errors) >= _TEST_ROWS / 2)
-            & (self.trust == 0)
-        )
+    def rests(self, logged: bool) -> Array:
+        """Whether many tests have shown that the network is not needed for now.
+
+        After a log it can only veto the linear model's changes, so there it need not be clearly behind.
+        """
+        behind = logged | (sum(_share(self.errors)) < _HIGH)
+        return behind & (jnp.trace(self.errors) >= _TEST_ROWS / 2) & (self.trust == 0)
 
     def renewed(self, held: Held, rival: Head, updates: Array, gamma: float, outputs: Outputs) -> "Posterior":
         errors = _TEST_MEMORY * self.errors + jnp.where(self.total > 0, self._test(held, gamma, outputs), 0.0)
