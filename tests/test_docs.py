@@ -1,3 +1,4 @@
+import functools
 import re
 import runpy
 from pathlib import Path
@@ -53,6 +54,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(csrl_jax, "sweep", short)
+    monkeypatch.setattr(csrl_jax, "rehearse", functools.partial(csrl_jax.rehearse, runs=1, days=8))
     goes_on = "from the [tutorial]" in page.read_text(encoding="utf-8")
     first = blocks(ROOT / "docs/tutorial/simulator.md")[:goes_on]
     (script := tmp_path / "page.py").write_text("\n\n".join([*first, *blocks(page)]), encoding="utf-8")

@@ -393,7 +393,7 @@ class Algorithm:
     def _redrawn(
         self, learner: Learner, given: tuple[Any, ...], choice: Choice, seen: Seen, number: Array
     ) -> tuple[Choice, Array | None]:
-        """The decision under `probability_range`. A learner that gives no probabilities is taken at its word."""
+        """The decision under `probability_range`. A learner with no probabilities counts as certain."""
         places, own = jnp.arange(self.shapes.num_actions), jnp.float32(learner.probabilities(*given))
         legal = seen.allowed[0] if self._has_baseline else jnp.ones(len(places), bool)
         own = jnp.where(jnp.isnan(own).any(), places == choice.action, own)

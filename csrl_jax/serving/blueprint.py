@@ -17,6 +17,6 @@ class Blueprint(NamedTuple):
 
     @classmethod
     def of(cls, screening: Screening, warm: bool, **options: Any) -> "Blueprint":
-        """`options` are those of `Cohort.warm_start`. A cold one has only the log's rules, columns and actions."""
+        """`options` are those of `Cohort.warm_start`. A cold one takes no data from the log."""
         cohort = (Cohort.warm_start if warm else Cohort._after)(screening, **options)
         return cls(cohort._live, cohort._reader, cohort._identity)

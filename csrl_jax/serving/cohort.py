@@ -110,9 +110,9 @@ class Cohort(Core):
     def warm_start(cls, screening: Screening, **options: Any) -> "Cohort":
         """A cohort that starts from a screened log, with its rules, columns and actions.
 
-        It follows the policies that are shown to help, or else current practice, and leaves them where the log
-        and the live outcomes together say so. `options` are `gamma`, `budget`, `probability_range`, `journal`,
-        `seed`, `name`, and `learner`, which must be an `AutoDQN`.
+        It follows the policies that are shown to help, or else current practice, and leaves them where the
+        log and the live outcomes together say so. `options` are `gamma`, `budget`, `probability_range`,
+        `journal`, `seed`, `name`, and `learner`, which must be an `AutoDQN`.
         """
         if not isinstance(screening, Screening):
             raise InputError(
@@ -234,7 +234,7 @@ class Cohort(Core):
 
     @guarded
     def deploy(self) -> int:
-        """Under `Budget(manual=True)`, learn from the outcomes so far, and let the new policies act from now on.
+        """Under `Budget(manual=True)`, learn from the outcomes so far, and let the new policies act.
 
         Gives the deployment's number, once it is in the journal. A repeat with nothing new counts once.
         """
@@ -255,7 +255,7 @@ class Cohort(Core):
 
     @guarded
     def history(self) -> tables.Table:
-        """A row per deployment: its time, the decisions and finished episodes before it, and each rule's share."""
+        """A row per deployment: its time, the decisions and episodes before it, and each rule's share."""
         shares = [f"share of {name}" for name in self._rules.names]
         rows = [
             each._asdict()
@@ -267,7 +267,7 @@ class Cohort(Core):
 
     @guarded
     def deployed(self, deployment: int, restriction: str | None = None) -> Policy:
-        """A restriction's greedy policy as that deployment froze it; by default the one with the largest share."""
+        """A greedy policy as that deployment froze it; by default of the rule with the largest share."""
         state = self._deployments.state(deployment)
         shares = self._deployments.made[deployment].shares
         return self._policy(

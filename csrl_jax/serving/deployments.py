@@ -35,7 +35,7 @@ class Deployments:
         self._latest = 0
 
     def keep(self, call: int | None = None) -> None:
-        """Record a deployment that has just been frozen. `call` is the journal's, if it is being gone through.
+        """Record a deployment that has just been frozen. `call` is given while the journal is replayed.
 
         One that is recorded already acts by its stored policies. Learning them again, on another machine or
         with a later release, could give others.

@@ -226,7 +226,8 @@ class Programs:
     ) -> tuple[Bandit, Array, Array]:
         """Count the first episodes of `rows`, and give the status and their records too.
 
-        `numbers` say how many, whether to `renew` then (2 asks for a deployment), and the run's finished episodes and decisions.
+        `numbers` say how many, whether to `renew` then (2 asks for a deployment), and
+        the run's finished episodes and decisions.
         """
         algorithm, episodes = self.algorithm(settings, rules), self.episodes.decode(rows)
         count, renews, finished, decisions = numbers
@@ -255,7 +256,7 @@ class Programs:
     def _greedy(
         self, settings: Settings, actor: ArrayTree, k: Array, seen: Observation, steps: Array
     ) -> Array:
-        """What `Policy` would choose at N observations. The actor is an argument, so one program serves all."""
+        """What `Policy` would choose at N observations. One program serves every actor."""
 
         def one(observation: Observation, step: Array) -> Array:
             (obs, allowed, _), learner = observation.seen(), settings.learner

@@ -1,8 +1,8 @@
 """A simulator of people like those of a pilot.
 
-A new person takes after one of the pilot's, with that one's first observation and lasting levels. The outcome,
-the chance of stopping and the next observation are regressions on the observation, the action and the recent
-actions. Their noise is that of one of the pilot's rows. Each draw of the regressions is one possible world.
+A new person takes after one of the pilot's, with that one's first observation and lasting levels. The
+outcome, the chance of stopping and the next observation are regressions on the observation, the action and
+the recent actions. Their noise is that of one of the pilot's rows. Each draw of them is one possible world.
 """
 
 from dataclasses import dataclass
@@ -237,7 +237,7 @@ def _check(log: Log, entries: _Entries) -> None:
 def _responses(
     residuals: np.ndarray, treated: np.ndarray, person: np.ndarray, draws: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """`float[draws, 2]`, as in `World`. People's own effects vary by as much as their noise does not explain."""
+    """`float[draws, 2]`, as in `World`. People's effects vary by as much as noise does not explain."""
     centred = treated - (np.bincount(person, treated) / np.bincount(person))[person]
     information, sums = np.bincount(person, centred**2), np.bincount(person, centred * residuals)
     excess = sums**2 - information * residuals.var()

@@ -1,7 +1,7 @@
 """Draws from the posterior of several regressions on one design, with a level for each person.
 
-The coefficients have a horseshoe prior (Carvalho, Polson and Scott, 2010), which lets a few be large and keeps
-the doubt about the rest. The Gibbs sampler is that of Makalic and Schmidt (2016).
+The coefficients have a horseshoe prior (Carvalho, Polson and Scott, 2010), which lets a few be large and
+keeps the doubt about the rest. The Gibbs sampler is that of Makalic and Schmidt (2016).
 """
 
 from typing import NamedTuple
@@ -81,7 +81,7 @@ def draw(
     count: int,
     rng: np.random.Generator,
 ) -> Draws:
-    """From `x: float[N, P]`, whose first column is 1, and the targets `y: float[N, outputs]` that are `known`.
+    """From `x: float[N, P]`, whose first column is 1, and the `y: float[N, outputs]` that are `known`.
 
     The weights that are `wide: bool[outputs, P]` are not shrunk.
     """

@@ -55,7 +55,7 @@ class Rehearsal:
         return tables.table(rows, _KEYS, ["gain", "low", "high", "worse"])
 
     def power(self) -> tables.Table:
-        """For each finding and size, the share of the studies that would report it, by strength of the effects.
+        """For each finding and size, the share of the studies that report it, by strength of the effects.
 
         A finding counts in either direction. The column `none` is the rate of false findings.
         """
@@ -126,6 +126,6 @@ class Rehearsal:
 
     def __repr__(self) -> str:
         misfits = list(self.fit.index[~self.fit["fits"]])
-        fit = f"The simulator matches {len(self.fit) - len(misfits)} of {len(self.fit)} statistics of the pilot."
+        fit = f"The simulator matches {self.fit['fits'].sum()} of {len(self.fit)} statistics of the pilot."
         fit += f" It misses: {'; '.join(misfits)}." * bool(misfits)
         return f"Gain per person over current practice\n{self.summary()}\n\nPower\n{self.power()}\n\n{fit}"

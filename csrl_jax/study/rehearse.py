@@ -131,9 +131,10 @@ def _own(simulator: Any, params: Any, log: Log) -> Problem:
     if problem.num_actions != len(log.actions):
         raise InputError(f"The simulator has {problem.num_actions} actions, and the log {len(log.actions)}.")
     if (shown := problem.spec[0]) != jax.ShapeDtypeStruct(log.obs.shape[1:], log.obs.dtype):
+        given = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", shown)
         raise InputError(
             f"The simulator's observation must be {log.obs.dtype}{list(log.obs.shape[1:])}, with the log's "
-            f"columns in order ({', '.join(log.columns)}), not {jax.tree.map(lambda x: f'{x.dtype}{list(x.shape)}', shown)}."
+            f"columns in order ({', '.join(log.columns)}), not {given}."
         )
     return problem
 
@@ -261,7 +262,7 @@ def rehearse(
 def _play(
     stage: _Stage, sizes: Sequence[int], entry: int | list[float], seeds: np.ndarray, progress: bool
 ) -> pd.DataFrame:
-    """A row for each size, scenario and run. XLA releases the interpreter lock, so each thread fills a core."""
+    """A row for each size, scenario and run. XLA releases the interpreter lock, so threads fill cores."""
     study, usual, state = stage.study, stage.usual(stage.slots, stage.days), stage.blueprint.live.state
 
     @contexts.carried
