@@ -22,8 +22,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def python(*arguments, env=os.environ, **options):
-    """With XLA's code generator as users have it."""
-    command, env = [sys.executable, *map(str, arguments)], env | {"XLA_FLAGS": ""}
+    command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=env, **options)
 
 

@@ -183,6 +183,7 @@ def _without_log(
     return _with_weights(linear, factors.deviations(DRAWS)).scaled(jnp.sqrt(jnp.maximum(variance, 1e-6)))
 
 
+@jax.jit  # so that it is traced once for all programs of the same shapes
 def refit(old: Fit, held: Held, gamma: Array | float) -> Fit:
     """The values inside the union of the restrictions, starting from the `old` values and priors."""
     unit, gamma = jnp.where(held.largest_reward > 0, held.largest_reward, 1.0), jnp.float32(gamma)

@@ -85,7 +85,7 @@ def test_value_iteration_finds_a_small_problems_values_in_a_ring_that_has_gone_r
     @jax.jit
     def fitted(rows):
         held = memory.sample(key, memory.add_all(memory.init(), rows, ~no), jnp.ones(1, bool)).held
-        linear = fitting.refit(learner.init(key, shapes, True).posterior.fit, held, 0.6).linear
+        linear = fitting.refit.__wrapped__(learner.init(key, shapes, True).posterior.fit, held, 0.6).linear
         return linear.values(linear.features(seen), jnp.zeros((states, 0, A)))
 
     found = np.asarray(fitted(rows._replace(allowed=np.ones((size, 1, A), bool), gap=1 + 0 * s)))
