@@ -60,10 +60,12 @@ class Budget:
                     "A manual budget follows your calendar. Remove its `episodes` and `schedule`."
                 )
             return check_count("budget.deployments", 1 if self.deployments is None else self.deployments)
+        if self.deployments is None or self.episodes is None:
+            raise InputError("A budget needs `deployments` and `episodes`, unless it is manual.")
         check_count("budget.deployments", self.deployments)
         check_count("budget.episodes", self.episodes)
         check_choice("budget.schedule", self.schedule, SCHEDULES)
-        if self.deployments > self.episodes:  # type: ignore[operator]
+        if self.deployments > self.episodes:
             raise InputError(
                 f"budget.deployments must be at most budget.episodes ({self.episodes}), "
                 f"not {self.deployments}."

@@ -60,7 +60,7 @@ def _run(selector: Selector, drops: Array, key: Array, offers: Array) -> tuple[A
 
     def wave(carry: Any, given: tuple[Array, Array]) -> tuple[Any, tuple[Draw, Array]]:
         state, tally, recent, dropped_at = carry
-        state = selector.prepare(state, Situation(dropped_at == 0, recent, True, not plans, plans))
+        state = selector.prepare(state, Situation(dropped_at == 0, recent, True, not plans, plans, not plans))
 
         def start(tally: Tally, given: tuple[Array, Array]) -> tuple[Tally, tuple[Draw, Array]]:
             """Random numbers are slow, so `choose` always gets one key, and the others are drawn ahead."""

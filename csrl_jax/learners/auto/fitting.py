@@ -236,7 +236,8 @@ def refit(old: Fit, held: Held, gamma: Array | float) -> Fit:
         scale = jnp.where(searches, noise_of_search, jnp.sqrt(noise * rows.count / held.count))
         parts = linear[2:], doubt.scaled(scale)[2:], *(each[2:] for each in open_minded)
         stacked = (jnp.concatenate(part) for part in zip(*parts, strict=True))
-        priors = jnp.where(searches, priors, jnp.minimum(learned, _WIDEST_PRIOR))
+        # With hardly any noise, all priors are narrowed alike. Capping each would make them all equal.
+        priors = jnp.where(searches, priors, learned / jnp.maximum(learned.max() / _WIDEST_PRIOR, 1))
         return Fit(Linear(*linear[:2], *stacked), priors, searches), bonus
 
     start = (

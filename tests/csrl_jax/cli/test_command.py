@@ -223,7 +223,7 @@ def test_a_budget_reaches_every_method_and_spans_its_episodes(check):
         (5, 600, "geometric"),
     ]
     assert config["runs"] == 3 * 2 * 2 * 4
-    assert "missing a required argument: 'deployments'" in check("budget.schedule=uniform")
+    assert "A budget needs `deployments`" in check("budget.schedule=uniform")
     assert "at most budget.episodes (60)" in check("budget.deployments=61")
 
 

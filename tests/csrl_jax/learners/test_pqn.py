@@ -37,7 +37,7 @@ def play(rng, slots, ticks):
             if keep[i]:
                 now[i] = None if last[i] or rng.random() < 0.05 else (step + 1, after, place)
         kept += [moves[i] for i in order]
-        given.append((Transition(*map(np.array, zip(*(x[:-1] for x in moves), strict=True))), keep, places))
+        given.append((Transition(*map(np.array, zip(*(x[:-2] for x in moves), strict=True))), keep, places))
     return given, kept
 
 

@@ -25,6 +25,7 @@ PLANNER = csrl.UCRL(4, gamma=0.8, reward_width=0.1, move_width=0.1)
 def test_a_sweep_in_the_forms_of_a_gpu_agrees_with_one_on_a_cpu(monkeypatch):
     monkeypatch.setattr(accelerator, "_TURNS_PER_KERNEL", 3)
     given = {"methods": ["auto"], "learner": PLANNER, "episodes": 300, "seeds": 2, "parallel": 9}
+    given["selector"] = csrl.Randomised(caution=0, risk=1, alone=0.3)  # so that a rule is dropped
     expected = csrl.sweep(Rooms(), RULES, **given, progress=False).data
     with accelerator_forms():
         found = csrl.sweep(Rooms(), RULES, **given, batch=2, progress=False).data

@@ -57,7 +57,7 @@ REFUSED = [
     ("`return_range`", {"rules": None, "learner": DQN, "return_range": (0, 1)}),
     ("`selector`", {"methods": ["unconstrained"], "selector": csrl.UCB()}),
     ("'selector.c'", {"methods": {"a": Method(only=("wide",))}, "grid": {"selector.c": [1, 2]}}),
-    ("`selector.caution`", AUTO | {"selector": Randomised(caution=1)}),
+    ("`selector.caution`", AUTO | {"selector": Randomised(caution=1), "learner": DQN}),
     ("`selector.share`", AUTO | {"selector": Randomised(share=0.5), "learner": DQN}),
     ("`selector.risk`", {"methods": ["ssbas"], "selector": Randomised(risk=0.5)}),
     ("`learner`", {"methods": {"a": Method(learner=PLANNER)}, "learner": DQN}),

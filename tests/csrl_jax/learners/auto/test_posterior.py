@@ -162,9 +162,9 @@ def test_it_finds_the_treasure_that_random_actions_find_once_in_a_thousand_episo
     env, _ = gymnax.make("DeepSea-bsuite", size=10)
     result = csrl.sweep(
         env,
-        learner=csrl.AutoDQN(hidden=(8,), replay_size=6000),
+        learner=csrl.AutoDQN(hidden=(8,), replay_size=3000),
         methods=["auto"],
-        episodes=600,
+        episodes=300,
         seeds=2,
         progress=False,
     )
