@@ -146,7 +146,7 @@ class Randomised(Selector):
                 self.share - self.alone, 0
             )
             if wary:  # caution alone would leave the rules too few episodes for a verdict
-                trials = (1 - self.alone) * _TRIALS / jnp.sqrt(state.episodes + 6)
+                trials = (1 - self.alone) * _TRIALS * tried.any() / jnp.sqrt(state.episodes + 6)
                 floors += trials * state.undecided() * is_rule / jnp.maximum(active.sum() - 1, 1)
             chances = floors + (1 - floors.sum()) * chances
         return state._replace(offer=Offer(chances.astype(jnp.float32), guide, state.bonus))

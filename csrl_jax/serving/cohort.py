@@ -287,7 +287,15 @@ class Cohort(Core):
         with contextlib.suppress(InputError):  # no episode has finished
             result = self.result()
         self._live.flush()
-        study = handover.Study(self._name, self._live, self._reader, self._deployments, self._parts, result)
+        study = handover.Study(
+            self._name,
+            self._live,
+            self._reader,
+            self._deployments,
+            self._parts,
+            bool(self._identity["log"]),
+            result,
+        )
         output.write(path, handover.render(study, read_log(self._journal.path), outcome).encode())
 
     @guarded

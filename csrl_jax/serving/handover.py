@@ -35,6 +35,7 @@ class Study(NamedTuple):
     reader: Reader
     deployments: Deployments
     method: Method
+    is_warm: bool
     result: Result | None
 
     def actions(self, state: State, states: Any, k: int, obs: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -49,7 +50,7 @@ class Study(NamedTuple):
 
 
 def _history(study: Study, rows: Rows, rng: np.random.Generator) -> list[dict[str, Any]]:
-    """Each deployment's leading policy beside the one before, at the same logged decisions."""
+    """Each deployment's policy under `U` beside the one before, at the same logged decisions."""
     sample, names, found, before = (
         np.sort(rng.permutation(len(rows))[:_SAMPLE]),
         study.live.rules.names,
@@ -57,20 +58,20 @@ def _history(study: Study, rows: Rows, rng: np.random.Generator) -> list[dict[st
         None,
     )
     for made in list(study.deployments.made.values())[-_MOST_DEPLOYMENTS:]:
-        state, k = study.deployments.state(made.deployment), int(np.argmax(made.shares))
-        taken = study.actions(state, state.acting, k, rows.obs[rows.point[sample]], rows.step[sample])
+        state = study.deployments.state(made.deployment)
+        taken = study.actions(state, state.acting, 0, rows.obs[rows.point[sample]], rows.step[sample])
         mix = np.bincount(taken, minlength=len(rows.log.actions)) / len(taken)
         entry = {
             "made": made,
             "date": made.time and datetime.datetime.fromtimestamp(made.time, datetime.UTC),
             "shares": [(name, share) for name, share in zip(names, made.shares, strict=True) if share],
-            "leader": names[k],
+            "untrained": not made.moves and not study.is_warm,
             "mix": [(rows.log.actions[a], mix[a]) for a in np.argsort(-mix, kind="stable")[:5] if mix[a]],
             "changed": None if before is None else float(np.mean(taken != before)),
             "changes": [] if before is None else changes_of(rows, sample, before, taken)[:3],
         }
         found.append(entry)
-        before = taken
+        before = None if entry["untrained"] else taken
     return found
 
 

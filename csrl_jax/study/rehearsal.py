@@ -101,6 +101,7 @@ class Rehearsal:
         for axes in shares:
             axes.set_ylim(0, 1)
             axes.yaxis.set_major_formatter(PercentFormatter(1))
+        figure.get_layout_engine().set(h_pad=0.15)  # type: ignore[union-attr, call-arg]
         figure.legend(*gain.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
         return saved(figure, path)
 

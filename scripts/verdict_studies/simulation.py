@@ -21,10 +21,15 @@ class _AmongPlanners(Randomised):
     """Marks the runs in which the learners are planners, which cannot be led."""
 
 
+@struct.dataclass
+class _AmongHeads(Randomised):
+    """Marks those in which they are `AutoDQN`'s heads, which take the rules as evidence."""
+
+
 SELECTORS: dict[str, Any] = {
     type(selector).__name__: selector
     for selector in (UCB(), AdaptiveUCB(), SlidingWindowUCB(), RegretBalancing(), Randomised())
-} | {"Randomised, planners": _AmongPlanners()}
+} | {"Randomised, planners": _AmongPlanners(), "Randomised, AutoDQN": _AmongHeads()}
 
 
 class Runs(NamedTuple):
@@ -43,6 +48,7 @@ def _run(selector: Selector, drops: Array, key: Array, offers: Array) -> tuple[A
     Led, `U` earns what its guide would, and is recorded as learner K.
     """
     size, plans = offers.shape[-1], isinstance(selector, _AmongPlanners)
+    consults = isinstance(selector, _AmongHeads)
     learners, chances = jnp.arange(size), jax.random.uniform(key, offers.shape[:2])
     looser = (learners[:, None] == 0) & (learners > 0)
 
@@ -60,7 +66,7 @@ def _run(selector: Selector, drops: Array, key: Array, offers: Array) -> tuple[A
 
     def wave(carry: Any, given: tuple[Array, Array]) -> tuple[Any, tuple[Draw, Array]]:
         state, tally, recent, dropped_at = carry
-        state = selector.prepare(state, Situation(dropped_at == 0, recent, True, not plans, plans, not plans))
+        state = selector.prepare(state, Situation(dropped_at == 0, recent, True, not plans, plans, consults))
 
         def start(tally: Tally, given: tuple[Array, Array]) -> tuple[Tally, tuple[Draw, Array]]:
             """Random numbers are slow, so `choose` always gets one key, and the others are drawn ahead."""

@@ -50,6 +50,7 @@ def plain_offer(arms, returns, plans, consults):
     floors[1:K] = (
         (plans or consults) * (1 - SELECTOR.alone) * undecided[1:K] / np.sqrt(len(arms) + 6) / (K - 1)
     )
+    floors[1:K] *= len(arms) > 0
     return floors + (1 - floors.sum()) * odds / odds.sum(), guide
 
 

@@ -80,6 +80,7 @@ def test_the_page_speaks_in_the_studys_own_words(study):
         "Deployment 3, on 2",
         "If mood is",
         "0.1 to 0.8",
+        "Nothing had been learned yet",
         "where mood is",
         "same action in <b>",
     ):
