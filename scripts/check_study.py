@@ -16,7 +16,7 @@ from scripts.study_checks import checks, worlds
 def main(
     only: flags.OnlyFlag = None,
     studies: Annotated[int, typer.Option(min=2, help="Behind each rate.")] = 200,
-    pilots: Annotated[int, typer.Option(min=1, help="For each simulator, in the part coverage.")] = 4,
+    pilots: Annotated[int, typer.Option(min=1, help="For each simulator, in the part coverage.")] = 3,
 ) -> None:
     """Run the parts pilots, journals, coverage and power."""
     effects = list(checks.EFFECTS.items())

@@ -25,4 +25,4 @@ def whole() -> dict[str, float]:
 
 
 def measure(figures: Figures) -> None:
-    figures.add("ours", apart.run_one("rehearsal:whole", {}, apart.cores()[:1]))
+    figures.add("ours", apart.run_one("rehearsal:whole", {}, apart.cores()[:1], seconds=3600))

@@ -53,7 +53,7 @@ def test_with_nothing_to_recommend_it_goes_on_with_current_practice(tmp_path):
     made = made[made["rule"] == "U"]
     usual = pd.crosstab(screening.log.obs, screening.log.action, normalize=0).to_numpy()
     taken = pd.crosstab(made["x0"], made["action"], normalize=0).to_numpy()
-    assert np.median(np.abs(taken - usual).max(1)) < 0.1  # chance alone is evidence in a few states
+    assert (np.abs(taken - usual).max(1) < 0.05).sum() >= 5  # in the other states, luck passes for evidence
     np.testing.assert_allclose(made["probability"], taken[made["x0"], made["action"]], atol=0.05)
 
 
