@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import csrl_jax as csrl
 from csrl_jax import exact
 from csrl_jax.results import statistics
-from envs_jax import tabular
+from envs_jax import sepsis, tabular
 from scripts import flags
 from scripts.flags import run_script
 from scripts.reproduction import intervals
@@ -125,6 +125,14 @@ def after_a_pilot(seeds: int) -> None:
             print(f"{people} logged people, {errs:.0%} at random. {name}: {_mean(own)}{lead}", flush=True)
 
 
+def sepsis_by_measurements(seeds: int) -> None:
+    """The exact value of `auto`'s policy after 5,000 episodes, with the states' measurements and no rules."""
+    (env, params), states = sepsis.make(features=True), sepsis.state_features()
+    result = csrl.sweep(env, episodes=5000, seeds=seeds, progress=False)
+    chosen = (jax.vmap(result.policy(seed=seed).decide)(states)[0] for seed in range(seeds))
+    print(_mean([exact.stochastic_value(params, np.eye(env.num_actions)[each]) for each in chosen]))
+
+
 def _acting(cohort: csrl.Cohort) -> Callable[[np.ndarray], np.ndarray]:
     decide = jax.jit(jax.vmap(cohort.policy().decide))
     return lambda states: np.asarray(decide(states)[0])
@@ -205,12 +213,13 @@ def main(
     seeds: Annotated[int, typer.Option(min=2, help="Per study of learning.")] = 10,
     times: Annotated[int, typer.Option(min=1, help="How often to kill the cohort.")] = 100,
 ) -> None:
-    """Run the studies daily, budget, warm-start, pilot and kills."""
+    """Run the studies daily, budget, warm-start, pilot, sepsis and kills."""
     studies = {
         "daily": lambda: day_by_day(seeds),
         "budget": lambda: under_a_budget(seeds),
         "warm-start": lambda: after_a_warm_start(seeds),
         "pilot": lambda: after_a_pilot(seeds),
+        "sepsis": lambda: sepsis_by_measurements(seeds),
         "kills": lambda: print("{:,} records acknowledged, {} lost, {} stored twice".format(*kills(times))),
     }
     for name in flags.parts(only, studies):
