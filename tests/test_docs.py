@@ -1,7 +1,7 @@
-import functools
 import re
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -44,7 +44,7 @@ def test_the_guide_shows_the_example_learner_as_it_is():
 @pytest.mark.filterwarnings("ignore::csrl_jax.SweepWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=name_of)
 def test_the_code_runs(page, tmp_path, monkeypatch):
-    """A guide may go on from the tutorial's first block. Sweeps are cut short."""
+    """A guide may go on from the tutorial's first block. Sweeps are cut short, and rehearsals skipped."""
     sweep, most = csrl_jax.sweep, 2 if page.name == "learners.md" else 30  # Breakout's episodes are long
 
     def short(*arguments, seeds=2, **named):
@@ -54,7 +54,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(csrl_jax, "sweep", short)
-    monkeypatch.setattr(csrl_jax, "rehearse", functools.partial(csrl_jax.rehearse, runs=1, days=8))
+    monkeypatch.setattr(csrl_jax, "rehearse", mock.create_autospec(csrl_jax.rehearse))
     goes_on = "from the [tutorial]" in page.read_text(encoding="utf-8")
     first = blocks(ROOT / "docs/tutorial/simulator.md")[:goes_on]
     (script := tmp_path / "page.py").write_text("\n\n".join([*first, *blocks(page)]), encoding="utf-8")

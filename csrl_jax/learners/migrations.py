@@ -4,6 +4,7 @@ import math
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from chex import ArrayTree
 
@@ -140,13 +141,15 @@ def with_posterior(arrays: Arrays, like: Learned) -> Arrays:
     words, arrays = math.ceil((outputs - 1) / 32), dict(arrays)
     cuts = [-heads * words - math.ceil(heads / 32), -heads * words]
     before, bits, after = np.split(arrays[".store.ring.rows"], cuts, axis=1)
-    allows = np.repeat(np.asarray(unpack(bits, heads)), words, axis=1)
+    allows = np.repeat(np.asarray(unpack(jnp.asarray(bits), heads)), words, axis=1)
     arrays[".store.ring.rows"] = np.hstack([before, allows * np.uint32(2**32 - 1), after])
     for prefix in [home] + [".copies"] * (like.copies is not None):
         own = {name.removeprefix(prefix): x for name, x in arrays.items()}
-        network, *scales, _ = first(trees.from_arrays(own, spec._replace(posterior=None), "This file"))
-        rival = Head(Weights(network.params.torso, *first(network.params[1:])), *scales)
+        network, inputs, values, _ = first(
+            trees.from_arrays(own, AutoState._make([*spec[:3], None]), "This file")
+        )
+        rival = Head(Weights(network.params.torso, *first(network.params[1:])), inputs, values)
         posterior = Posterior.blank(jax.random.key(0), rival, rules, draws > 1 + DRAWS)
-        added = trees.to_arrays(stack_of_one(posterior._replace(trust=np.float32(1))))
+        added = trees.to_arrays(stack_of_one(posterior._replace(trust=jnp.float32(1))))
         arrays |= {f"{prefix}.posterior{name}": x for name, x in added.items()}
     return arrays

@@ -399,7 +399,7 @@ class Algorithm:
         own = jnp.where(jnp.isnan(own).any(), places == choice.action, own)
         chances = bounded(own, legal, self.settings.probability_range)
         action = weighted_choice(self.key(Stream.BOUND, number), chances, legal)
-        value = jnp.float32(learner.act(*given[:3], places == action).value)
+        value = jnp.float32(learner.act(given[0], given[1], given[2], places == action).value)
         return Choice(action, value, choice.bootstrap), pick(chances, action) if self.chances else None
 
     def _absorb(self, episode: Episode, move: Move, place: Array) -> tuple[Episode, Transition]:

@@ -47,7 +47,8 @@ def _with_coarse_inputs(actor: Actor) -> Actor:
     (weights, inputs, values), linear = actor.head, actor.linear
     inputs, first = _coarse(inputs, weights.torso[0])
     head = Head(weights._replace(torso=(first, *weights.torso[1:])), inputs, values)
-    return actor._replace(head=head, linear=linear._make([*_coarse(*linear[:2]), *linear[2:]]))
+    inputs, basis = _coarse(linear.inputs, linear.basis)
+    return actor._replace(head=head, linear=linear._replace(inputs=inputs, basis=basis))
 
 
 def discreet(learner: Learner, state: Any) -> Any:

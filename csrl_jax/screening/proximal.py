@@ -105,7 +105,7 @@ class Trial:
 
     def effects(self, by: Sequence[str], reference: int) -> list[Effect]:
         found = []
-        for action in np.flatnonzero(np.arange(len(self.labels)) != reference):
+        for action in (a for a in range(len(self.labels)) if a != reference):
             rows = self._compared(action, reference)
             for column in ("", *by):
                 found += self._moderated(action, reference, rows, column)
@@ -153,7 +153,7 @@ class Trial:
                 *(f"{cuts[0]:g} to {x:g}" for x in cuts[1:]),
                 f"above {cuts[-1]:g}",
             ]
-            places = np.where(np.isnan(values), -1, np.searchsorted(np.float32(cuts), values))
+            places = np.where(np.isnan(values), -1, np.searchsorted(np.array(cuts, np.float32), values))
             yield from ((name, places == i) for i, name in enumerate(names))
         if np.isnan(values).any():
             yield "missing", np.isnan(values)

@@ -5,7 +5,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -343,7 +343,7 @@ class Cohort(Core):
             if self._unsaved_seconds:
                 self._save()
 
-    def __enter__(self) -> "Cohort":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import time
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,11 +16,8 @@ from csrl_jax.serving.live import Live
 
 def _frozen(state: State) -> dict[str, object]:
     """All that decisions depend on, apart from the settings."""
-    return {
-        "acting": state.acting,
-        "offer": state.bandit.selector.offer,
-        "shares": state.bandit.deployment.shares,
-    }  # type: ignore[union-attr]
+    bandit: Any = state.bandit
+    return {"acting": state.acting, "offer": bandit.selector.offer, "shares": bandit.deployment.shares}
 
 
 class Deployments:
@@ -50,7 +48,7 @@ class Deployments:
         arrays, file = trees.to_arrays(_frozen(live.state)), io.BytesIO()
         np.savez_compressed(file, allow_pickle=False, **arrays)
         when = (self._journal.call if self._journal else 0, time.time()) if call is None else (call, None)
-        made = Made(number, *when, *self._progress(), arrays["['shares']"].tolist())
+        made = Made._make([number, *when, *self._progress(), arrays["['shares']"].tolist()])
         if self._journal:
             self._journal.add_deployment(made, file.getvalue())
         else:

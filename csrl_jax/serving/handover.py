@@ -61,7 +61,7 @@ def _history(study: Study, rows: Rows, rng: np.random.Generator) -> list[dict[st
         state = study.deployments.state(made.deployment)
         taken = study.actions(state, state.acting, 0, rows.obs[rows.point[sample]], rows.step[sample])
         mix = np.bincount(taken, minlength=len(rows.log.actions)) / len(taken)
-        entry = {
+        entry: dict[str, Any] = {
             "made": made,
             "date": made.time and datetime.datetime.fromtimestamp(made.time, datetime.UTC),
             "shares": [(name, share) for name, share in zip(names, made.shares, strict=True) if share],

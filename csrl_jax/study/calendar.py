@@ -108,7 +108,7 @@ class Calendar:
             )
 
         numbers = np.arange(size * self.days, dtype=np.int32).reshape(size, -1)
-        return jax.vmap(lambda view, own: lax.scan(day, (view, False), own)[1])(
+        return jax.vmap(lambda view, own: lax.scan(day, (view, jnp.bool(False)), own)[1])(
             self._start(seed, size), numbers
         )
 
@@ -130,9 +130,11 @@ class Calendar:
             choices, chances = policy(episodes, seen, numbers)
             usual, _, luck = jax.vmap(self._usual, (None, 0, 0))(plan.seed, numbers, seen.obs)
             done = jnp.where(luck < plan.effect, choices.action, usual)
-            after, reward, *ends = jax.vmap(self._move, (None, 0, 0, 0))(plan.seed, numbers, views, done)
-            moves = Move(seen, choices, reward, *ends, jax.vmap(self.see)(after.obs))
-            return moves, after, Diary(seen.obs, choices.action, chances, seen.allowed[:, 0], reward)
+            after, reward, terminated, last = jax.vmap(self._move, (None, 0, 0, 0))(
+                plan.seed, numbers, views, done
+            )
+            moves = Move(seen, choices, reward, terminated, last, jax.vmap(self.see)(after.obs))
+            return moves, after, Diary._make([seen.obs, choices.action, chances, seen.allowed[:, 0], reward])
 
         def shared(now: _Day, keep: Array) -> _Day:
             store, episodes = algorithm.share(now.state.store, now.state.steps, now.episodes, now.moves, keep)

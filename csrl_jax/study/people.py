@@ -145,8 +145,8 @@ class People(environment.Environment[Person, World]):
         levels[:, _TERMINATED : _LEFT + 1] = 0  # a person stops once, so a level would only repeat that
 
         residuals = known * (y - x @ weights.mean(0).T - levels[0].T[log.episode])
-        self._noise = np.float32(residuals[goes_on] if goes_on.any() else residuals)
-        self._starts, self._outcomes = obs[log.step == 0], np.float32(np.unique(log.reward))
+        self._noise = (residuals[goes_on] if goes_on.any() else residuals).astype(np.float32)
+        self._starts, self._outcomes = obs[log.step == 0], np.unique(log.reward).astype(np.float32)
         self._ends = bool(log.terminated[~early].mean() > 0.5) if (~early).any() else False
         numbers = np.vstack([entries(obs), entries(after)])
         self._range, self._is_whole = (numbers.min(0), numbers.max(0)), (numbers % 1 == 0).all(0)
@@ -198,7 +198,7 @@ class People(environment.Environment[Person, World]):
             if self._lasts[place]:
                 columns.append(obs[place])
             elif entries.is_flag[mine[0]]:
-                word = weighted_choice(own, jnp.maximum(mean[mine], 0), np.ones(len(mine), bool))
+                word = weighted_choice(own, jnp.maximum(mean[mine], 0), jnp.ones(len(mine), bool))
                 columns.append(jnp.asarray(entries.value[mine])[word])
             else:
                 is_missing = len(mine) > 1 and jax.random.uniform(own) < mean[mine[1]]

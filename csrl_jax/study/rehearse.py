@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
@@ -79,7 +80,7 @@ class _Stage:
                 live.settings._replace(seed=plan.seed), native=live.programs.native
             )
             state = state if self.warm else algorithm.init()
-            return self._calendar(plan.seed, self.days).study(algorithm, state, plan, np.int32(self.every))
+            return self._calendar(plan.seed, self.days).study(algorithm, state, plan, jnp.int32(self.every))
 
         plan = Plan(np.uint32(0), np.zeros(self.slots, np.int32), np.float32(1))  # type: ignore[arg-type]
         return jax.jit(study).lower(live.state, plan).compile(contexts.compiler_options())
@@ -99,7 +100,7 @@ class _Stage:
                 found[name] = "differs" if x.differs < 0.05 else "unclear"
         if len(live.rules) > 1:
             run = Run((0, 0), "auto", {}, live.rules, jax.device_get(live.settings), len(records))
-            config = self.blueprint.identity | {"warnings": []}
+            config: dict[str, Any] = self.blueprint.identity | {"warnings": []}
             verdicts = as_result(self.problem, run, records, Status.HEALTHY, 0, config).verdicts()["verdict"]
             found |= {
                 f"rule {name}": x for name, x in zip(live.rules.names[1:], verdicts.iloc[1:], strict=True)
@@ -227,10 +228,10 @@ def rehearse(
     screening = log if isinstance(log, Screening) else screen(log, rules, seed=seed, progress=progress)
     if learner is not None and gamma is not None:
         raise InputError("`gamma` would have no effect beside a `learner`, which has its own. Remove it.")
-    learner = learner or defaults(True, gamma).learner
-    room = min(learner.replay_size, max(slots * days, learner.warmup))  # no more can come
+    chosen: Any = learner or defaults(True, gamma).learner
+    room = min(chosen.replay_size, max(slots * days, chosen.warmup))  # no more can come
     options = {
-        "learner": learner.replace(replay_size=room),
+        "learner": chosen.replace(replay_size=room),
         "probability_range": probability_range,
         "seed": seed,
     }
@@ -239,23 +240,19 @@ def rehearse(
             screening, warm_start, budget=Budget(manual=True) if update_every else None, **options
         )
         stage = _Stage(screening, blueprint, problem, warm_start, days, update_every or 1, slots, by)
-        seeds = (np.uint32(seed) * np.uint32(1_000_003)[None] + np.arange(max(runs, _CHECKS))).astype(
-            np.uint32
-        )
+        seeds = (1_000_003 * seed + np.arange(max(runs, _CHECKS))).astype(np.uint32)
         table = _play(stage, sizes, entry, seeds[:runs], progress)
         replay = stage.usual(pilot.episodes, horizon)
     fit = checks.compare(pilot, (jax.device_get(replay(x)) for x in seeds[:_CHECKS]))
-    plan = {
+    plan: dict[str, Any] = {
         "days": days,
         "entry": entry,
         "update_every": update_every,
         "probability_range": probability_range,
-    }
-    plan |= {
         "warm_start": warm_start,
         "fitted": simulator is None,
-        "gamma": float(blueprint.live.settings.learner.gamma),
-    }  # type: ignore[attr-defined]
+        "gamma": float(chosen.gamma),
+    }
     return Rehearsal(table, fit, screening, plan)
 
 

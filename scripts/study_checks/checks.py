@@ -87,12 +87,12 @@ def coverage(name: str, pilots: int, runs: int = 30, people: int = 100) -> dict[
         screening = csrl.screen(worlds.read(worlds.pilot(truth, seed)), seed=seed)
         foreseen = csrl.rehearse(screening, people=people, runs=runs, seed=seed, **PLAN)
         (gain, low, high, _), gains, programs = foreseen.summary().loc[people, "full"], [], None
-        for later in 10_000 + 3 * seed + np.arange(3):
+        for later in range(10_000 + 3 * seed, 10_003 + 3 * seed):
             given = {"gamma": PLAN["gamma"], "probability_range": BOUNDS, "budget": csrl.Budget(manual=True)}
             cohort = _Sharing(
                 programs,
                 columns=screening.log.columns,
-                seed=int(later),
+                seed=later,
                 _warm_start=WarmStart(screening),
                 **given,
             )

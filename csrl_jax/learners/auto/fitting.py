@@ -145,7 +145,9 @@ def _read(rows: _Sorted, held: Held, linear: Linear, gamma: Array, unit: Array) 
     (actions, width), empty = (layout.actions, layout.shared), rows.empty
     later = empty(layout.features), empty(layout.rules, actions), empty(actions, kind=bool)
     zeros = (jnp.zeros(shape, jnp.float32) for shape in ((actions, width, width), (actions, width), 3))
-    return rows.fold(read, (_Chunks(empty(width), empty(), empty(), *later), _Sums(*zeros, -np.ones(2, "f"))))
+    return rows.fold(
+        read, (_Chunks(empty(width), empty(), empty(), *later), _Sums._make([*zeros, -np.ones(2, "f")]))
+    )
 
 
 def _is_barren(sums: _Sums, count: Array) -> Array:

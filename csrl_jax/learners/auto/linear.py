@@ -71,7 +71,7 @@ class Layout(NamedTuple):
         raw = jnp.eye(inputs, dtype=jnp.float32) if self.raw == inputs else mixed[:, : self.raw]
         bends = jnp.tile(2 * raw, len(_KNOTS))[:, : self.bends]
         kernel = jnp.hstack([0 * raw[:, :1], raw, bends, mixed[:, size - self.waves :]])
-        knots = np.repeat(np.float32(_KNOTS), self.raw)[: self.bends]
+        knots = np.repeat(np.array(_KNOTS, np.float32), self.raw)[: self.bends]
         bias = jnp.concatenate([np.ones(1, np.float32), np.zeros(self.raw, np.float32), -2 * knots, phases])
         return Layer(kernel * (1 + stretch), bias + shift * (np.arange(size) > 0))
 

@@ -81,9 +81,11 @@ class Factors(NamedTuple):
         random = np.random.RandomState(
             0
         )  # unlike a newer generator's, its stream is the same in every release
-        shared, own = (random.choice(np.float32([-1, 1]), (count, *x.shape)) for x in self.squares)
-        shared = shared @ self.shared
-        own = jnp.einsum("afg,saf->sag", self.own, own) - jnp.einsum("afu,su->saf", self.coupling, shared)
+        signs = [random.choice(np.array([-1, 1], np.float32), (count, *x.shape)) for x in self.squares]
+        shared = jnp.asarray(signs[0]) @ self.shared
+        own = jnp.einsum("afg,saf->sag", self.own, signs[1]) - jnp.einsum(
+            "afu,su->saf", self.coupling, shared
+        )
         return Coefficients(shared, own)
 
     def determined(self) -> Array:

@@ -79,7 +79,9 @@ class Held:
         masks = [unpack(x, self.num_actions) for x in (row.sharing, row.next_allowed)]
         by_rules = [x[:, np.array(self.evidence, np.int32)] for x in masks]
         seen = map(common.flatten, (row.obs, row.next_obs))
-        return Steps(*seen, row.action, row.reward, row.terminated, *(x.any(1) for x in masks), *by_rules)
+        return Steps._make(
+            [*seen, row.action, row.reward, row.terminated, *(x.any(1) for x in masks), *by_rules]
+        )
 
     @property
     def _format(self) -> RowFormat:
