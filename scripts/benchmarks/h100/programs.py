@@ -86,6 +86,8 @@ def ours(task: str, moments: str | None = None, dropped: int = 0, auto: bool = F
     lengths = _measure_environment(request.problem, len(runs)) if module.inner_sites() else {}
     if isinstance(learner, Rainbow):
         lengths = {**lengths, **_measure_sampling(program, len(runs))}
+    if auto:  # its fits grow ever rarer, so they have no mean per step: count the steps between two fits
+        lengths = {**lengths, **{site: [0.0] for site in module.inner_sites() if "learners/auto/" in site}}
     bursts = accelerator.rounds_per_test(learner, 1)
     per_update = module.per_turn(lengths, without=_STEPS_LOOP).written / (bursts * learner.updates)
     weights = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(getattr(states, "network", states).params))
