@@ -70,6 +70,16 @@ def as_one_kernel(function: Callable[[T], R]) -> Callable[[T], R]:
     return lambda operand: lax.platform_dependent(operand, cpu=one_kernel(function), default=function)
 
 
+def matrix_by_matrix(function: Callable[..., R]) -> Callable[..., R]:
+    """`function`, which `vmap` turns into a loop on a CPU. Every factorisation of a matrix needs this.
+
+    jaxlib 0.10 hands a batch of matrices to its pool of threads, and waits on a thread of that pool. With
+    as many such calls at once as there are threads, they all wait for ever.
+    """
+    in_turn = jax.custom_batching.sequential_vmap(function)
+    return lambda *operands: lax.platform_dependent(*operands, cpu=in_turn, default=function)
+
+
 def wide_argmax(values: jax.Array, allowed: jax.Array) -> jax.Array:
     """The first allowed index of the maximum on a long last axis. XLA's argmax is several times slower.
 

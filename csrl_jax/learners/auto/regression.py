@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from csrl_jax.base import xla
+
 _JITTER = 1e-4
 """Of a feature's sum of squares, added to its precision so that float32 can factor collinear features."""
 _DOUBT = 0.5
@@ -31,11 +33,11 @@ class Coefficients(NamedTuple):
         return Coefficients(flat[: self.shared.size], flat[self.shared.size :].reshape(self.own.shape))
 
 
+@xla.matrix_by_matrix
 def _inverse_root(precision: Array) -> Array:
     """R, where `R.T @ R` is the inverse."""
     root = lax.linalg.cholesky(precision, symmetrize_input=False)
-    eye = jnp.broadcast_to(np.eye(root.shape[-1], dtype=np.float32), root.shape)
-    return lax.linalg.triangular_solve(root, eye, left_side=True, lower=True)
+    return lax.linalg.triangular_solve(root, jnp.eye(len(root), dtype=root.dtype), left_side=True, lower=True)
 
 
 class Factors(NamedTuple):
@@ -61,7 +63,7 @@ class Factors(NamedTuple):
         size, diagonals = prior.own.shape[-1], jnp.diagonal(grams, axis1=1, axis2=2)
         squares = Coefficients(diagonals.sum(0), diagonals[:, :size])
         precision = jax.tree.map(lambda variance, x: 1 / variance + _JITTER * x, prior, squares)
-        own = _inverse_root(
+        own = jax.vmap(_inverse_root)(
             grams[:, :size, :size] + precision.own[..., None] * np.eye(size, dtype=np.float32)
         )
         half = own @ grams[:, :size]
@@ -78,9 +80,8 @@ class Factors(NamedTuple):
 
     def deviations(self, count: int) -> Coefficients:
         """Draws with the posterior's covariance and a mean of zero. They are made from fixed random signs."""
-        random = np.random.RandomState(
-            0
-        )  # unlike a newer generator's, its stream is the same in every release
+        # Unlike a newer generator's, this stream is the same in every release.
+        random = np.random.RandomState(0)
         signs = [random.choice(np.array([-1, 1], np.float32), (count, *x.shape)) for x in self.squares]
         shared = jnp.asarray(signs[0]) @ self.shared
         own = jnp.einsum("afg,saf->sag", self.own, signs[1]) - jnp.einsum(

@@ -101,6 +101,12 @@ class Counts(NamedTuple):
     leaves: Array
 
 
+@xla.matrix_by_matrix
+def _whiten(samples: Array, features: Array) -> tuple[Array, Array]:
+    factor, size = jnp.linalg.qr(samples, mode="r"), features.shape[1]
+    return factor, solve_triangular(factor[:size, :size], features.T, trans="T")
+
+
 def ridge(features: Array, *, counts: Array, means: Array, penalty: float) -> tuple[Array, Array, Array]:
     """Ridge regression on `counts: [C]` samples of each row of `features: [C, D]`, given their `means`.
 
@@ -110,11 +116,9 @@ def ridge(features: Array, *, counts: Array, means: Array, penalty: float) -> tu
     """
     size = features.shape[1]
     samples = jnp.sqrt(counts)[:, None] * jnp.column_stack([features, means])
-    factor = jnp.linalg.qr(
-        jnp.vstack([samples, jnp.sqrt(penalty) * jnp.eye(size, size + 1, dtype=jnp.float32)]), mode="r"
-    )
+    prior = jnp.sqrt(penalty) * jnp.eye(size, size + 1, dtype=jnp.float32)
+    factor, whitened = _whiten(jnp.vstack([samples, prior]), features)
     root, targets = factor[:size, :size], factor[:size, size:]
-    whitened = solve_triangular(root, features.T, trans="T")
     log_det = jnp.log(jnp.diag(root) ** 2 / penalty).sum()
     return (whitened * targets).sum(0), jnp.linalg.norm(whitened, axis=0), log_det
 
