@@ -14,6 +14,8 @@ from csrl_jax.results.evidence import Evidence
 _ONE_RUN = 0.9875
 # The bias allowed for, in standard errors of one run. Unlike noise, it does not shrink with more seeds.
 _BIAS = 0.15
+# The skewness of one return that is allowed for beyond what the sample shows. Few episodes may hide it all.
+_UNSEEN_SKEW = 1.5
 # Candidates for the variance of the true gain over seeds, relative to that of a run with weight 1.
 _SPREADS = np.concatenate([[0], np.geomspace(1e-3, 1e2, 16)])
 _TINY = 1e-100
@@ -32,13 +34,19 @@ def _sum(values: np.ndarray) -> np.ndarray:
     return values.sum(-1, keepdims=True)
 
 
+def _skewed(quantile: np.ndarray, skewness: np.ndarray) -> np.ndarray:
+    """Skewed noise makes one tail heavier. This adds the Cornish-Fisher term for it, for use on both.
+
+    The term is raised by half, since a sample seldom holds the outliers that would show all of its skew.
+    """
+    return quantile + np.abs(skewness) * (2 * quantile**2 + 1) / 4
+
+
 def _within_one_run(evidence: Evidence) -> tuple[np.ndarray, np.ndarray]:
     """The gains that leave the weighted noise within its own standard errors of zero (Fieller's method)."""
     total, weight = _sum(evidence.total), _sum(evidence.weight)
-    quantile = stdtrit(_sum(evidence.episodes) - 1, _ONE_RUN)
-    # Skewed noise makes one tail heavier. This is the Cornish-Fisher term for it, applied to both,
-    # and raised by half since a sample seldom holds the outliers that would show all of its skew.
-    quantile += np.abs(_sum(evidence.skewness * (evidence.weight > 0))) * (2 * quantile**2 + 1) / 4
+    skewness = _sum(evidence.skewness * (evidence.weight > 0))
+    quantile = _skewed(stdtrit(_sum(evidence.episodes) - 1, _ONE_RUN), skewness)
     square, linear, constant = np.moveaxis(evidence.noise.sum(-3), -1, 0) * quantile**2
     a, b, c = weight**2 - square, -2 * total * weight - linear, total**2 - constant
     reach = np.where(a > 0, np.sqrt(np.maximum(b * b - 4 * a * c, 0)), np.nan)
@@ -72,9 +80,10 @@ def _over_seeds(evidence: Evidence) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     # The jackknife over seeds. A few seeds may agree by luck, so the noise within them sets a least width.
     between = _sum((shares * (gains - means) / (1 - shares)) ** 2) * (seeds - 1) / seeds
     within = ((shares / weight)[..., None] ** 2 * variances).sum(-2).max(-1, keepdims=True)
+    episodes, seen = _sum(evidence.episodes), _sum(evidence.skewness * shares**3) / _sum(shares**2) ** 1.5
+    quantile = _skewed(stdtrit(episodes - 1, 0.975), np.abs(seen) + _UNSEEN_SKEW / np.sqrt(episodes))
     half = np.maximum(
-        stdtrit(seeds - 1, 0.975) * np.sqrt(between),
-        stdtrit(_sum(evidence.episodes) - 1, 0.975) * np.sqrt(within * (1 + seeds * _BIAS**2)),
+        stdtrit(seeds - 1, 0.975) * np.sqrt(between), quantile * np.sqrt(within * (1 + seeds * _BIAS**2))
     )
     return means[1, ..., 0], (means - half).min(0)[..., 0], (means + half).max(0)[..., 0]
 

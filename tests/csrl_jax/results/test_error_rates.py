@@ -25,6 +25,7 @@ def rates(case, selectors=SELECTORS, parallel=1):
     "name",
     [
         "skewed",
+        "improving, skewed, unequal",
         "rule 3 times as noisy",
         "improving, little noise",
         "improving, 0/1, drops",
