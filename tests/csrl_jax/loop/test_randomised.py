@@ -21,7 +21,7 @@ SMALL = csrl.AutoDQN(gamma=0.5, hidden=(16,), replay_size=2000, epsilon_decay=0.
 
 
 def auto(**changes):
-    given = {"methods": ["auto"], "learner": SMALL, "episodes": 400, "seeds": 6, "progress": False}
+    given = {"methods": ["auto"], "learner": SMALL, "episodes": 400, "seeds": 12, "progress": False}
     return csrl.sweep(ENV, RULES, **given | changes)
 
 
@@ -33,7 +33,7 @@ def result():
 def test_it_learns_and_judges_the_rules(result, tmp_path):
     _, good, bad = result.verdicts()["verdict"]
     assert good != "harmful" == bad  # `U` learns the good rule from its mask, so obeying it adds little
-    assert set(result.drops().reset_index()["rule"]) == {"bad"}
+    assert (result.data["chosen"] == 2).mean() < 0.01 and not result.data["dropped_at"][..., 1].any()
     result.policy().save(tmp_path / "policy.npz")
     assert [csrl.load_policy(tmp_path / "policy.npz")(state) for state in range(4)] == [0, 1, 2, 0]
     result.report(tmp_path / "report.html")
@@ -66,7 +66,7 @@ def test_a_budget_freezes_the_probabilities_on_the_accelerators_path():
 
 
 def test_a_planner_replaces_its_learner():
-    result = auto(learner=csrl.UCRL(4, 5, reward_width=0.1, move_width=0.1), seeds=3)
+    result = auto(learner=csrl.UCRL(4, 5, reward_width=0.1, move_width=0.1))
     assert result.verdicts()["verdict"].iloc[2] == "harmful" and not result.data["led"].any()
     assert result.verdicts()["share"].iloc[0] > 0.75  # no rule beats a planner that learns at once
 

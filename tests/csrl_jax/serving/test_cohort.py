@@ -78,9 +78,8 @@ def test_the_journal_reads_back_as_a_log_whose_probabilities_are_the_frequencies
         inverse = 1 / frame.loc[frame["rule"] == rule, "probability"]
         assert inverse.mean() == pytest.approx(possible, abs=3.5 * inverse.sem() + 1e-6)
     chance = frame.query("rule == 'early' and deployment > 2")["probability"]  # of one of two actions
-    assert len(chance) > 200 and (chance < 0.5).mean() == pytest.approx(
-        np.minimum(chance, 1 - chance).mean(), abs=0.04
-    )
+    rarer = np.minimum(chance, 1 - chance)
+    assert len(chance) > 200 and abs((chance < 0.5).sum() - rarer.sum()) < 3 * (rarer @ (1 - rarer)) ** 0.5
 
 
 @pytest.mark.parametrize("checkpoint", [True, False])
