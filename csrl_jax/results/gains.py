@@ -62,7 +62,7 @@ def _evened(gains: np.ndarray, weight: np.ndarray, variance: np.ndarray) -> np.n
     return np.take_along_axis(weights, misfit.argmin(0)[None], axis=0)[0]
 
 
-def _over_seeds(evidence: Evidence) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _over_seeds(evidence: Evidence, drawn: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The mean gain of a seed, and an interval that spans those of two ways to average the runs.
 
     Pooling the runs is unbiased when seeds are alike. When they differ it leans to the seeds in which
@@ -81,7 +81,7 @@ def _over_seeds(evidence: Evidence) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     between = _sum((shares * (gains - means) / (1 - shares)) ** 2) * (seeds - 1) / seeds
     within = ((shares / weight)[..., None] ** 2 * variances).sum(-2).max(-1, keepdims=True)
     episodes, seen = _sum(evidence.episodes), _sum(evidence.skewness * shares**3) / _sum(shares**2) ** 1.5
-    quantile = _skewed(stdtrit(episodes - 1, 0.975), np.abs(seen) + _UNSEEN_SKEW / np.sqrt(episodes))
+    quantile = _skewed(stdtrit(episodes - 1, 0.975), drawn * (np.abs(seen) + _UNSEEN_SKEW / episodes**0.5))
     half = np.maximum(
         stdtrit(seeds - 1, 0.975) * np.sqrt(between), quantile * np.sqrt(within * (1 + seeds * _BIAS**2))
     )
@@ -98,12 +98,16 @@ def _stuck_at_the_bottom(evidence: Evidence) -> np.ndarray:
     return stuck & (evidence.chance.prod(-1) <= 0.05)
 
 
-def estimate(evidence: Evidence) -> Gain:
-    """The gain with its 95% interval: over seeds, or within the run if only one compares the learners."""
+def estimate(evidence: Evidence, *, drawn: bool = False) -> Gain:
+    """The gain with its 95% interval: over seeds, or within the run if only one compares the learners.
+
+    If the learners were `drawn` by `Randomised`, a rule may have few episodes even over several seeds, so
+    their interval also allows for skewed returns.
+    """
     seeds = (evidence.weight > 0).sum(-1)
     # Too few seeds or episodes give NaN, which stands for no interval.
     with np.errstate(divide="ignore", invalid="ignore"):
-        gain, *ends = _over_seeds(evidence)
+        gain, *ends = _over_seeds(evidence, drawn)
         low, high = np.where(seeds > 1, ends, _within_one_run(evidence))
     gain = np.where(seeds > 0, gain, np.nan)
     stuck = _stuck_at_the_bottom(evidence) & (low < 0)

@@ -79,7 +79,8 @@ def _judge(group: Group, variable: str) -> list[dict[str, Any]]:
             if _is_randomised(group)
             else None
         )
-        gain = gains.estimate(evidence.gather(side, weights, returns, shares, own).scaled(scales))
+        gathered = evidence.gather(side, weights, returns, shares, own).scaled(scales)
+        gain = gains.estimate(gathered, drawn=shares is not None)
         found[k] = _despite_failures(
             {name: x.item() for name, x in gain._asdict().items()}, group, k, variable
         )

@@ -8,6 +8,7 @@ import numpy as np
 
 from csrl_jax.results import evidence, gains
 from csrl_jax.selection.protocol import Selector
+from csrl_jax.selection.randomised import Randomised
 from scripts.verdict_studies.cases import RULE, Case, U
 from scripts.verdict_studies.simulation import simulate
 
@@ -74,7 +75,8 @@ def measure(
     pools = _pools(case, selectors, min(runs, studies * max(case.seeds)), parallel, rng)
     for name, (pool, dropped) in pools.items():
         for seeds in case.seeds:
-            found = gains.estimate(pool.take(deal(len(pool.total), studies, seeds, rng)))
+            dealt = pool.take(deal(len(pool.total), studies, seeds, rng))
+            found = gains.estimate(dealt, drawn=isinstance(selectors[name], Randomised))
             missed = np.nan if case.gain is None else (found.low > case.gain) | (found.high < case.gain)
             events = found.verdict == "helpful", found.verdict == "harmful", np.isfinite(found.low), missed
             yield Rates._make([name, seeds, *(float(np.mean(event)) for event in events), dropped])
