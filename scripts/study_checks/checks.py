@@ -33,12 +33,14 @@ def effects_of(log: Any, by: tuple[str, ...] = ()) -> dict[str, Any]:
     return {x.level: x for x in trial.effects(by, 0)}
 
 
-def _judged(log: Any, truth: Truth) -> dict[str, bool]:
+def _judged(log: Any, truth: Truth) -> dict[str, float]:
+    """A study with too few people for a slope does not count toward its coverage."""
     found = effects_of(log, ("mood",))
-    overall, slope = found[OVERALL], found[SLOPE]
+    overall, slope = found[OVERALL], found.get(SLOPE)
     return {
         "covers the effect": overall.low <= truth.effect <= overall.high,
-        "covers its slope": slope.low <= truth.by_mood <= slope.high,
+        "covers its slope": float(slope.low <= truth.by_mood <= slope.high) if slope else np.nan,
+        "has a slope": slope is not None,
         "finds an effect": overall.verdict != "unclear",
         "finds that it varies": any(x.differs < 0.05 for x in found.values()),
     }
