@@ -19,6 +19,11 @@ def as_trial(diary: Diary, like: Log) -> Trial:
     return Trial(*named, action, chance.astype(float), legal, reward.astype(float), np.nonzero(real)[1])
 
 
+def middle(values: np.ndarray, share: float) -> np.ndarray:
+    """The ends of a range that holds that share of further draws. The usual quantiles would hold fewer."""
+    return np.quantile(values, [(1 - share) / 2, (1 + share) / 2], method="weibull")
+
+
 def _mean(values: np.ndarray) -> float:
     known = values[~np.isnan(values)]
     return float(known.mean()) if len(known) else np.nan
@@ -57,9 +62,9 @@ def compare(pilot: Log, diaries: Iterable[Diary]) -> tables.Table:
     rows = []
     for (name, value), values in zip(seen.items(), simulated.T, strict=True):
         known = values[~np.isnan(values)]
-        low, middle, high = np.quantile(known, [0.025, 0.5, 0.975]) if len(known) else [np.nan] * 3
+        median, low, high = (np.median(known), *middle(known, 0.95)) if len(known) else [np.nan] * 3
         fits = low - 1e-5 * abs(value) <= value <= high + 1e-5 * abs(value)
         rows.append(
-            {"statistic": name, "pilot": value, "simulated": middle, "low": low, "high": high, "fits": fits}
+            {"statistic": name, "pilot": value, "simulated": median, "low": low, "high": high, "fits": fits}
         )
     return tables.table(rows, ["statistic"], ["pilot", "simulated", "low", "high", "fits"])

@@ -85,6 +85,16 @@ class _Design:
         effects = (taken[..., None] * base[..., None, :]).reshape(*base.shape[:-1], -1)
         return xp.concatenate([base, effects], -1)
 
+    def main_effects(self, size: int) -> np.ndarray:
+        """`bool[size]`: the regressors for the outcome's level, each action's effect, and the burden's.
+
+        These are not shrunk. Shrinking the actions' later cost, and not their benefit, would flatter them.
+        """
+        found = np.zeros((len(self.shares), size // len(self.shares)), bool)
+        found[:, 0] = True
+        found[0, -2] |= self.horizon > 1
+        return found.ravel()
+
     def treated(self, action: Any) -> Any:
         return (action > 0) - (1 - self.shares[0])
 
@@ -140,7 +150,7 @@ class People(environment.Environment[Person, World]):
             np.column_stack([np.ones(len(log), bool), early, early, changing]),
             np.zeros((y.shape[1], x.shape[1]), bool),
         )
-        wide[:, 0] = wide[_REWARD, :: x.shape[1] // len(shares)] = True
+        wide[:, 0], wide[_REWARD] = True, self._design.main_effects(x.shape[1])
         weights, levels = regression.draw(x, y, known, log.episode, wide, draws, rng)
         levels[:, _TERMINATED : _LEFT + 1] = 0  # a person stops once, so a level would only repeat that
 

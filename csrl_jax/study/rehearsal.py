@@ -11,6 +11,7 @@ from csrl_jax.results import output, tables
 from csrl_jax.results.result import saved
 from csrl_jax.screening import page
 from csrl_jax.screening.screening import Screening
+from csrl_jax.study.checks import middle
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,11 +48,11 @@ class Rehearsal:
         `gain` is their mean return, less what the same people would have had under current practice. Nine
         studies in ten have a gain from `low` to `high`, and `worse` is the chance of one below zero.
         """
-        rows = [
-            dict(zip(_KEYS, key, strict=True))
-            | {"gain": x.mean(), "low": x.quantile(0.05), "high": x.quantile(0.95), "worse": (x < 0).mean()}
-            for key, x in self.runs.groupby(_KEYS, sort=False)["gain"]
-        ]
+        rows = []
+        for key, gains in self.runs.groupby(_KEYS, sort=False)["gain"]:
+            low, high = middle(gains.to_numpy(), 0.9)
+            found = {"gain": gains.mean(), "low": low, "high": high, "worse": (gains < 0).mean()}
+            rows.append(dict(zip(_KEYS, key, strict=True)) | found)
         return tables.table(rows, _KEYS, ["gain", "low", "high", "worse"])
 
     def power(self) -> tables.Table:

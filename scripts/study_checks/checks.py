@@ -24,6 +24,10 @@ EFFECTS = {
     "An eighth of the noise": replace(NO_EFFECT, effect=0.125),
     "An eighth, people differ": replace(NO_EFFECT, effect=0.125, baselines=1.0),
 }
+POWER = {
+    "Small effects": (replace(NO_EFFECT, effect=0.2, by_mood=0.2), worlds.rules()),
+    "A harmful rule": (replace(NO_EFFECT, effect=0.6, by_mood=0.4), worlds.rules("silence")),
+}
 
 
 def effects_of(log: Any, by: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -84,7 +88,7 @@ class _Sharing(csrl.Cohort):
 
 def coverage(name: str, pilots: int, runs: int = 30, people: int = 100) -> dict[str, float]:
     """How often the 90% range from a pilot holds the gains of three real cohorts that follow it."""
-    truth, rows, first = WORLDS[name], [], 100 * list(WORLDS).index(name) + 100
+    truth, rows, first = WORLDS[name], [], 1000 * list(WORLDS).index(name) + 1000
     for seed in range(first, first + pilots):
         screening = csrl.screen(worlds.read(worlds.pilot(truth, seed)), seed=seed)
         foreseen = csrl.rehearse(screening, people=people, runs=runs, seed=seed, **PLAN)
@@ -107,9 +111,9 @@ def coverage(name: str, pilots: int, runs: int = 30, people: int = 100) -> dict[
     return dict(zip(("covered", "foreseen", "true", "width", "fit"), np.mean(rows, 0).tolist(), strict=True))
 
 
-def power(runs: int, people: int = 60, days: int = 10) -> pd.DataFrame:
-    """Of a rehearsal that is given the true simulator, beside that of real cohorts."""
-    truth, rules, rows, programs = replace(NO_EFFECT, effect=0.2, by_mood=0.2), worlds.rules(), [], None
+def power(truth: Truth, rules: Any, runs: int, people: int = 60, days: int = 10) -> pd.DataFrame:
+    """Of a rehearsal that is given the true simulator, beside that of real cohorts. There is one rule."""
+    rows, programs = [], None
     learner, log = (
         csrl.AutoDQN(gamma=0.9, replay_size=people * days),
         worlds.read(worlds.pilot(truth, 0, days=days)),

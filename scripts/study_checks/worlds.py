@@ -124,7 +124,8 @@ def serve(
     return total
 
 
-def rules() -> Any:
+def rules(name: str = "good_mood") -> Any:
+    """That rule of thumb, and a hard mask."""
     named = csrl.by_name(COLUMNS, ACTIONS)
 
     @named
@@ -133,8 +134,13 @@ def rules() -> Any:
         return {"message": obs["mood"] > 0, "none": obs["mood"] <= 0}
 
     @named
+    def silence(obs: Any) -> Any:
+        """Never send a message."""
+        return {"message": False}
+
+    @named
     def rested(obs: Any) -> Any:
         """Never send a message to someone whose fatigue is above 0.45."""
         return {"message": obs["fatigue"] <= 0.45}
 
-    return csrl.restrictions(good_mood=good_mood, hard=rested)
+    return csrl.restrictions({name: {"good_mood": good_mood, "silence": silence}[name]}, hard=rested)

@@ -12,6 +12,7 @@ import csrl_jax as csrl
 from csrl_jax.cli.app import app
 from csrl_jax.study import regression
 from csrl_jax.study.people import People
+from csrl_jax.study.rehearsal import Rehearsal
 from scripts.study_checks import worlds
 
 
@@ -75,6 +76,31 @@ def test_simulated_people_keep_their_words_gaps_levels_and_drop_out():
     assert (second - first).mean() == pytest.approx(1, abs=0.15) and np.corrcoef(first, second)[0, 1] > 0.8
 
 
+@pytest.mark.parametrize("kind", ["normal", "wild"])
+def test_the_range_of_few_runs_holds_nine_further_gains_in_ten(kind):
+    """Each size stands for another rehearsal of 19 runs."""
+    gains = np.random.default_rng(0).normal(size=(1000, 20))
+    gains = np.exp(2 * gains) if kind == "wild" else gains
+    runs = pd.DataFrame(
+        {"people": np.repeat(range(1000), 19), "effects": "full", "gain": gains[:, 1:].ravel()}
+    )
+    found = Rehearsal(runs, None, None, {}).summary()
+    assert np.mean((found["low"] <= gains[:, 0]) & (gains[:, 0] <= found["high"])) == pytest.approx(
+        0.9, abs=0.03
+    )
+
+
+def test_simulated_messages_cost_later_what_they_do_in_truth():
+    """The fatigue is too slight for one pilot to show, so a sparse prior would take it for none."""
+    truth, costs = replace(worlds.NO_EFFECT, effect=0.3, tiring=0.05), []
+    for seed in range(12):
+        log = csrl.read_log(worlds.pilot(truth, seed), worlds.ACTIONS, features=["mood"])
+        env = People(log, 30, 20, np.random.default_rng(seed))
+        after = [env._design(log.obs[:1], np.full(1, x), np.ones(1), np.zeros(1, int))[0] for x in (0, 1)]
+        costs.append(env.worlds.weights[:, 0].mean(0) @ (after[0] - after[1]))
+    assert np.mean(costs) == pytest.approx(0.05, abs=0.015)
+
+
 @pytest.mark.slow
 def test_the_command_foresees_the_gain_and_the_power_and_few_false_findings(tmp_path, monkeypatch):
     """A message adds to each of 6 outcomes, and its chance can rise by 0.3, from a half to 0.8."""
@@ -89,8 +115,8 @@ def test_the_command_foresees_the_gain_and_the_power_and_few_false_findings(tmp_
     )
     assert run.exit_code == 0, run.output
     runs = pd.read_csv("runs.csv").set_index(["effects", "people"]).sort_index()
-    low, high = runs.loc["full", 90]["gain"].quantile([0.05, 0.95])
-    assert 0.3 < low < 6 * 0.3 * effect < 1.1 * high < 1.6
+    gains, most = runs.loc["full", 90]["gain"], 6 * 0.3 * effect
+    assert gains.min() > 0 and most / 2 < gains.mean() < most  # it starts at the pilot's coin
     assert runs.loc["halved"]["gain"].mean() == pytest.approx(runs.loc["full"]["gain"].mean() / 2, rel=0.2)
     power = runs["effect of message"].isin(["higher", "lower"]).groupby(["effects", "people"]).mean()
     assert (
