@@ -1,6 +1,6 @@
 """The algorithm's steps on a calendar: people enter, decide daily, and get a new policy on set days.
 
-It calls the steps in the order in which a `Cohort` would that is asked each morning and told each night.
+It makes the decisions of a `Cohort` that is asked each morning and told each night, in one compiled program.
 Person i has slot i, and people enter in that order.
 """
 
@@ -59,6 +59,7 @@ class _Day(NamedTuple):
     moves: Move
     waiting: Array
     over: Array
+    decisions: Array
     records: Array
     diary: Diary
 
@@ -123,11 +124,12 @@ class Calendar:
         )
         people, nobody, yes = jnp.arange(size, dtype=jnp.int32), jnp.zeros(size, bool), jnp.bool(True)
 
-        def decide(now: _Day, people: Array) -> tuple[Move, View, Diary]:
+        def decide(now: _Day, people: Array, places: Array) -> tuple[Move, View, Diary]:
+            """For these people, who have these `places` in the day's order."""
             episodes, views = jax.tree.map(lambda x: x[people], (now.episodes, now.views))
             seen, policy = jax.vmap(self.see)(views.obs), algorithm.policy(now.state.acting, episodes.draw)
             numbers = people * self.days + episodes.steps
-            choices, chances = policy(episodes, seen, numbers)
+            choices, chances = policy(episodes, seen, now.decisions + places)
             usual, _, luck = jax.vmap(self._usual, (None, 0, 0))(plan.seed, numbers, seen.obs)
             done = jnp.where(luck < plan.effect, choices.action, usual)
             after, reward, terminated, last = jax.vmap(self._move, (None, 0, 0, 0))(
@@ -147,7 +149,7 @@ class Calendar:
             if not manual:
                 now = shared(now, now.waiting)
                 state = now.state
-            information = algorithm.information(state.store, state.steps)
+            information = algorithm.information(state.store, now.decisions)
             state = state._replace(
                 bandit=algorithm.renew(CORE, state.bandit, now.over.sum(dtype=jnp.int32), information, asked)
             )
@@ -182,7 +184,7 @@ class Calendar:
                 """Only those who are in the study today cost anything."""
                 places = i * group + np.arange(group, dtype=np.int32)
                 own = order[jnp.minimum(places, count - 1)]
-                *new, entry = decide(now, own)
+                *new, entry = decide(now, own, places)
                 steps, own = now.episodes.steps[own], jnp.where(places < count, own, size)
                 moves, views = jax.tree.map(lambda x, y: x.at[own].set(y, mode="drop"), old[:2], tuple(new))
                 return (
@@ -195,17 +197,16 @@ class Calendar:
                 jnp.int32(0), -(-count // group), some, (now.moves, now.views, now.diary)
             )
             ended = live & moves.last
-            now = now._replace(
-                views=views, moves=moves, waiting=live & ~ended, over=now.over | ended, diary=diary
-            )
+            now = now._replace(views=views, moves=moves, diary=diary, decisions=now.decisions + count)
+            now = now._replace(waiting=live & ~ended, over=now.over | ended)
             return night(shared(now, ended))
 
         episodes = algorithm.select_all(CORE, state.bandit, jnp.int32(0), jnp.int32(0), size)[1]
         records = jnp.zeros(
             (size, Record.width(len(algorithm.restrictions), algorithm.settings)), jnp.float32
         )
-        start = _Day(state, episodes, views, None, nobody, nobody, records, None)  # type: ignore[arg-type]
-        moves, _, entry = jax.eval_shape(decide, start, people)
+        start = _Day(state, episodes, views, None, nobody, nobody, jnp.int32(0), records, None)  # type: ignore[arg-type]
+        moves, _, entry = jax.eval_shape(decide, start, people, people)
         start = start._replace(
             moves=jax.tree.map(jnp.zeros_like, moves),
             diary=jax.tree.map(lambda x: jnp.zeros((size, self.days, *x.shape[1:]), x.dtype), entry),
