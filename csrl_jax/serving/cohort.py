@@ -241,7 +241,7 @@ class Cohort(Core):
         live, budget = self._live, self._parts.budget
         if not (budget and budget.manual):
             raise InputError("`deploy` needs a cohort that was made with budget=Budget(manual=True).")
-        if self._deployments.is_current:
+        if self._deployments.is_current():
             return live.frozen
         if live.frozen == budget.deployments:
             raise InputError(f"All {budget.deployments} deployments of the budget have been made.")

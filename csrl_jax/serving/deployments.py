@@ -61,11 +61,11 @@ class Deployments:
             self._live.deploy()
             self.keep(call)
 
-    @property
     def is_current(self) -> bool:
-        """Whether nothing has happened since the latest."""
+        """Whether nothing has happened since the latest. Moves that wait are stored first."""
         self._live.flush()
-        return (latest := self.made.get(self._live.frozen)) is not None and latest[3:6] == self._progress()
+        latest = self.made.get(self._live.frozen)
+        return latest is not None and (latest.decisions, latest.moves, latest.episodes) == self._progress()
 
     def state(self, number: int) -> State:
         """The run's state, with the policies and the shares of that deployment."""

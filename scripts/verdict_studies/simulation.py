@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array
 
 from csrl_jax.elimination import Elimination
@@ -16,20 +15,21 @@ from csrl_jax.selection.randomised import Randomised
 from csrl_jax.selection.ucb import UCB, AdaptiveUCB, SlidingWindowUCB
 
 
-@struct.dataclass
-class _AmongPlanners(Randomised):
-    """Marks the runs in which the learners are planners, which cannot be led."""
+class Contender(NamedTuple):
+    """A selector, and whether its learners are planners, which cannot be led, or `AutoDQN`'s heads."""
+
+    selector: Any
+    plans: bool = False
+    consults: bool = False
 
 
-@struct.dataclass
-class _AmongHeads(Randomised):
-    """Marks those in which they are `AutoDQN`'s heads, which take the rules as evidence."""
-
-
-SELECTORS: dict[str, Any] = {
-    type(selector).__name__: selector
+SELECTORS = {
+    type(selector).__name__: Contender(selector)
     for selector in (UCB(), AdaptiveUCB(), SlidingWindowUCB(), RegretBalancing(), Randomised())
-} | {"Randomised, planners": _AmongPlanners(), "Randomised, AutoDQN": _AmongHeads()}
+} | {
+    "Randomised, planners": Contender(Randomised(), plans=True),
+    "Randomised, AutoDQN": Contender(Randomised(), consults=True),
+}
 
 
 class Runs(NamedTuple):
@@ -41,14 +41,13 @@ class Runs(NamedTuple):
     probability: np.ndarray | None = None
 
 
-def _run(selector: Selector, drops: Array, key: Array, offers: Array) -> tuple[Any, ...]:
+def _run(selector: Selector, plans: bool, consults: bool, drops: Array, key: Array, offers: Array) -> Any:
     """One run on `offers: float[waves, N, K]`. A wave's N episodes all start before any of them ends.
 
     Learner 0 is `U`, and with `drops` all count as converged. `Randomised` always drops by its own test.
     Led, `U` earns what its guide would, and is recorded as learner K.
     """
-    size, plans = offers.shape[-1], isinstance(selector, _AmongPlanners)
-    consults = isinstance(selector, _AmongHeads)
+    size = offers.shape[-1]
     learners, chances = jnp.arange(size), jax.random.uniform(key, offers.shape[:2])
     looser = (learners[:, None] == 0) & (learners > 0)
 
@@ -90,12 +89,13 @@ def _run(selector: Selector, drops: Array, key: Array, offers: Array) -> tuple[A
     return jnp.int8(arms), returns, dropped_at, offer and jax.vmap(Offer.by_learner)(offer)
 
 
-_runs = jax.jit(jax.vmap(_run, in_axes=(None, None, 0, 2)))
+_runs = jax.jit(jax.vmap(_run, in_axes=(None, None, None, None, 0, 2)), static_argnums=(1, 2))
 
 
-def simulate(selector: Selector, offers: np.ndarray, *, drops: bool, seed: int) -> Runs:
+def simulate(contender: Contender, offers: np.ndarray, *, drops: bool, seed: int) -> Runs:
     """Independent runs, given what each learner would earn: `offers: float[waves, N, R, K]`."""
+    selector, plans, consults = contender
     if isinstance(selector, SlidingWindowUCB):  # a window longer than the run only costs time
         selector = dataclasses.replace(selector, window=min(selector.window, offers[..., 0, 0].size))
     keys = jax.random.split(jax.random.key(seed), offers.shape[2])
-    return Runs(*jax.device_get(_runs(selector, drops, keys, offers.astype(np.float32))))
+    return Runs(*jax.device_get(_runs(selector, plans, consults, drops, keys, offers.astype(np.float32))))

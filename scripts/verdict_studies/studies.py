@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from csrl_jax.results import evidence, gains
-from csrl_jax.selection.protocol import Selector
 from csrl_jax.selection.randomised import Randomised
 from scripts.verdict_studies.cases import RULE, Case, U
-from scripts.verdict_studies.simulation import simulate
+from scripts.verdict_studies.simulation import Contender, simulate
 
 BATCH = 500
 
@@ -34,7 +33,7 @@ class Rates(NamedTuple):
 
 
 def _pools(
-    case: Case, selectors: Mapping[str, Selector], runs: int, parallel: int, rng: np.random.Generator
+    case: Case, selectors: Mapping[str, Contender], runs: int, parallel: int, rng: np.random.Generator
 ) -> dict[str, tuple[evidence.Evidence, float]]:
     """Each selector's evidence from whole batches of independent runs, and the share that dropped it."""
     count = case.waves(parallel)  # the learners improve only between them
@@ -68,7 +67,7 @@ def deal(runs: int, studies: int, seeds: int, rng: np.random.Generator) -> np.nd
 
 
 def measure(
-    case: Case, selectors: Mapping[str, Selector], *, studies: int, runs: int, seed: int, parallel: int = 1
+    case: Case, selectors: Mapping[str, Contender], *, studies: int, runs: int, seed: int, parallel: int = 1
 ) -> Iterator[Rates]:
     """The rates for each selector and each of the case's numbers of seeds, with `parallel` episodes open."""
     rng = np.random.default_rng(seed)
@@ -76,7 +75,7 @@ def measure(
     for name, (pool, dropped) in pools.items():
         for seeds in case.seeds:
             dealt = pool.take(deal(len(pool.total), studies, seeds, rng))
-            found = gains.estimate(dealt, drawn=isinstance(selectors[name], Randomised))
+            found = gains.estimate(dealt, drawn=isinstance(selectors[name].selector, Randomised))
             missed = np.nan if case.gain is None else (found.low > case.gain) | (found.high < case.gain)
             events = found.verdict == "helpful", found.verdict == "harmful", np.isfinite(found.low), missed
             yield Rates._make([name, seeds, *(float(np.mean(event)) for event in events), dropped])

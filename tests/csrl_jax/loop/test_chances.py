@@ -37,7 +37,7 @@ def test_a_cohort_keeps_to_its_bounds_and_its_hard_mask_and_logs_the_true_probab
     with csrl.Cohort(np.zeros(1), 3, rules, journal=tmp_path / "j", **given) as cohort:
         actions = cohort.act(rng.integers(3, size=(600, 1)), episode=range(600))
         cohort.observe(None, rng.normal(actions), True, episode=range(600))
-        cohort.act(rng.integers(3, size=(20_000, 1)), episode=range(600, 20_600))
+        cohort.act(rng.integers(3, size=(100_000, 1)), episode=range(600, 100_600))
     with contextlib.closing(sqlite3.connect(tmp_path / "j")) as database:
         made = pd.read_sql_query("SELECT * FROM decisions WHERE episode >= 600", database)
     assert (made["action"] <= made["x0"]).all() and (made.query("x0 == 0")["probability"] == 1).all()
