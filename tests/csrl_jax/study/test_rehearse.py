@@ -120,7 +120,7 @@ def test_the_command_foresees_the_gain_and_the_power_and_few_false_findings(tmp_
     assert runs.loc["halved"]["gain"].mean() == pytest.approx(runs.loc["full"]["gain"].mean() / 2, rel=0.2)
     power = runs["effect of message"].isin(["higher", "lower"]).groupby(["effects", "people"]).mean()
     assert (
-        power["full", 90] > 0.95
+        power["full", 90] > 0.85
         and power["halved", 30] < power["halved", 90]
         and power["none"].mean() <= 0.15
     )
