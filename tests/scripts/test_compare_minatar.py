@@ -32,7 +32,7 @@ def test_the_table_sets_each_mean_curve_against_that_with_no_rules():
 
 
 @pytest.mark.parametrize("preset", Preset)
-def test_every_sweep_is_valid(preset):
+def test_every_sweep_is_valid(preset, large_machine):
     for game in minatar.GAMES:
         assert check_request(**minatar.task(game, preset).used()).size >= 6
         assert check_request(**minatar.long_task(game, preset).used()).size >= 2

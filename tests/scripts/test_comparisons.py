@@ -44,7 +44,7 @@ def test_the_gain_that_is_kept_is_blank_where_there_was_none():
 
 
 @pytest.mark.parametrize("preset", Preset)
-def test_every_sweep_is_valid(preset):
+def test_every_sweep_is_valid(preset, large_machine):
     tasks = [budgets.sweep(name, preset) for name in budgets.TASKS]
     tasks += [task for name in selector_tasks.TASKS for task in selector_tasks.sweeps(name, preset).values()]
     for task in tasks:
