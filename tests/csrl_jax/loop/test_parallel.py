@@ -290,7 +290,7 @@ def test_a_drop_that_a_late_outcome_causes_comes_after_the_rules_other_episodes(
 
 
 def test_outcomes_that_come_one_by_one_spend_no_deployment_that_never_acts_and_none_after_the_end():
-    cohort = csrl.Cohort(spaces.Discrete(4), 3, RULES, learner=SMALL, budget=csrl.Budget(10, 120))
+    cohort = csrl.Cohort(spaces.Discrete(4), 3, RULES, learner=toys.LINEAR_DQN, budget=csrl.Budget(10, 120))
     for first in range(0, 200, 40):
         cohort.act(np.zeros(40, int), episode=range(first, first + 40))
         for name in range(first, first + 40):

@@ -11,9 +11,9 @@ import pandas as pd
 import pytest
 
 import csrl_jax as csrl
+from tests.toys import LINEAR_DQN as LEARNER
 
 pytestmark = pytest.mark.slow
-LEARNER = csrl.AutoDQN(hidden=(4,), replay_size=64, warmup=8)
 TWO = csrl.restrictions(first=lambda obs: jnp.arange(2) == 0)
 COLUMNS, LABELS = ["age", "weight"], ["low", "high"]
 BY_AGE = csrl.restrictions(hard=lambda obs: jnp.array([obs[0] >= 80, obs[0] < 80]))

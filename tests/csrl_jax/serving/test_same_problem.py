@@ -6,10 +6,9 @@ import pytest
 from gymnax.environments import environment, spaces
 
 import csrl_jax as csrl
-from tests.toys import Place
+from tests.toys import LINEAR_DQN, Place
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::csrl_jax.SweepWarning")]
-LEARNER = csrl.AutoDQN(hidden=(4,), replay_size=64, warmup=8)
 YOUNG = np.float32([30, 70])
 
 
@@ -37,7 +36,7 @@ def rules(oldest=80, heaviest=120, scale=1):
 
 
 def sweep(given, path):
-    options = {"methods": ["auto"], "learner": LEARNER, "seeds": 1, "progress": False}
+    options = {"methods": ["auto"], "learner": LINEAR_DQN, "seeds": 1, "progress": False}
     return csrl.sweep(Clinic(), given, episodes=1, out=path, **options).data.sizes["episode"]
 
 
@@ -47,7 +46,7 @@ def play(made, **episode):
 
 
 def agent(given, path):
-    made = csrl.Agent(YOUNG, 3, given, method="auto", learner=LEARNER)
+    made = csrl.Agent(YOUNG, 3, given, method="auto", learner=LINEAR_DQN)
     if not path.exists():
         play(made)
         made.save(path)
@@ -56,7 +55,7 @@ def agent(given, path):
 
 
 def cohort(given, path):
-    with csrl.Cohort(YOUNG, 3, given, learner=LEARNER, journal=path) as made:
+    with csrl.Cohort(YOUNG, 3, given, learner=LINEAR_DQN, journal=path) as made:
         if not made.episodes:
             play(made, episode=0)
         return made.episodes
@@ -77,7 +76,7 @@ def test_a_change_is_refused_even_where_no_episode_has_met_it(go_on, tmp_path):
 
 def test_masks_passed_by_hand_are_no_change_of_problem_and_hide_none(tmp_path):
     def reopen(given):
-        return csrl.Cohort(YOUNG, 3, given, learner=LEARNER, journal=tmp_path / "j")
+        return csrl.Cohort(YOUNG, 3, given, learner=LINEAR_DQN, journal=tmp_path / "j")
 
     with reopen(rules()) as made:
         made.act([[30, 70], [80.25, 70]], episode=["young", "old"], mask=[[1, 0, 0], [0, 1, 0]])
