@@ -15,12 +15,14 @@ from jax import Array, lax
 
 from csrl_jax.base.control import largest, put, select, take
 from csrl_jax.base.masks import pick
-from csrl_jax.learners.auto.linear import DRAWS, Layout, Linear, leanings
+from csrl_jax.learners.auto.linear import DRAWS, Layout, Linear, leanings, with_shares
 from csrl_jax.learners.auto.regression import Coefficients, Factors
 from csrl_jax.learners.auto.replay import Held
 
 T = TypeVar("T")
 _MOST_ROWS, _MOST_PRODUCTS, _CHUNK = 2**16, 2**33, 256
+_MOST_PADDING = 2048
+"""Each action's last chunk is padded, so with many actions the chunks are smaller."""
 _ROUNDS, _BACKUPS = 3, 6
 """A fit updates the priors this many times, each after this many Bellman backups."""
 FIRST_PRIOR, _WIDE_PRIOR, _WIDEST_PRIOR = 0.02, 10.0, 1e4
@@ -43,14 +45,21 @@ class Fit(NamedTuple):
 
 
 class _Chunks(NamedTuple):
-    """Rows with leading axes `[chunks, size]`. Padding has no features, reward or discount."""
+    """Rows with leading axes `[chunks, size]`. Padding has no features, reward or discount.
+
+    A CPU clears the room for all rows at every fit, so the rules are kept as masks, and centred when used.
+    """
 
     features: Array
     reward: Array
     discount: Array
     next_features: Array
-    next_leanings: Array
+    next_rules: Array
+    next_shares: Array
     next_allowed: Array
+
+    def next_values(self, linear: Linear) -> Array:
+        return linear.values(self.next_features, self.next_rules - self.next_shares[..., None])
 
 
 class _Sums(NamedTuple):
@@ -89,7 +98,7 @@ class _Sorted:
     def of(cls, held: Held, layout: Layout) -> "_Sorted":
         rows, actions = _most_rows(layout, held), layout.actions
         index, count = jnp.arange(rows, dtype=jnp.int32), jnp.minimum(held.count, rows)
-        size = int(np.clip(rows // (4 * actions), 8, _CHUNK))
+        size = int(np.clip(min(rows // 4, _MOST_PADDING) // actions, 8, _CHUNK))
 
         def place(i: Array) -> Array:
             # A fixed place in each stretch would meet only some of the steps of equally long episodes.
@@ -134,7 +143,7 @@ def _read(rows: _Sorted, held: Held, linear: Linear, gamma: Array, unit: Array) 
         by_rule = (favoured[..., None] * features[:, None, : layout.per_rule]).reshape(rows.size, -1)
         features = jnp.where(real[:, None], jnp.hstack([features, by_rule]), 0.0)
         reward, ends = jnp.where(real, steps.reward / unit, 0.0), steps.terminated
-        later = next_features, leanings(steps.next_rules, steps.next_allowed), steps.next_allowed
+        later = next_features, *with_shares(steps.next_rules, steps.next_allowed), steps.next_allowed
         return put(chunks, c, _Chunks(features, reward, gamma * (real & ~ends), *later)), _Sums(
             rows.added(sums.grams, c, features.T @ features),
             rows.added(sums.paid, c, reward @ features),
@@ -143,7 +152,8 @@ def _read(rows: _Sorted, held: Held, linear: Linear, gamma: Array, unit: Array) 
         )
 
     (actions, width), empty = (layout.actions, layout.shared), rows.empty
-    later = empty(layout.features), empty(layout.rules, actions), empty(actions, kind=bool)
+    rules = empty(layout.rules, actions, kind=bool), empty(layout.rules)
+    later = empty(layout.features), *rules, empty(actions, kind=bool)
     zeros = (jnp.zeros(shape, jnp.float32) for shape in ((actions, width, width), (actions, width), 3))
     return rows.fold(
         read, (_Chunks(empty(width), empty(), empty(), *later), _Sums._make([*zeros, -np.ones(2, "f")]))
@@ -207,7 +217,7 @@ def refit(old: Fit, held: Held, gamma: Array | float) -> Fit:
         high = horizon * (jnp.maximum(sums.extremes[0], 0) + searches * _WIDE_PRIOR * noise_of_search)
 
         def with_bonus(c: Array, bonus: Array) -> Array:
-            deviations = doubt.values(*take(chunks, c)[3:5])
+            deviations = take(chunks, c).next_values(doubt)
             return put(bonus, c, noise_of_search * jnp.sqrt((deviations**2).mean(1)))
 
         bonus = rows.fold(with_bonus, bonus, largest(jnp.int32(searches & (i == 0))))
@@ -215,7 +225,7 @@ def refit(old: Fit, held: Held, gamma: Array | float) -> Fit:
         def backup(_: Array, carry: tuple[Linear, Coefficients, Array]) -> tuple[Linear, Coefficients, Array]:
             def add(c: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
                 chunk = take(chunks, c)
-                q = carry[0].values(*chunk[3:5])[:, 0] + jnp.where(searches, bonus[c], 0.0)
+                q = chunk.next_values(carry[0])[:, 0] + jnp.where(searches, bonus[c], 0.0)
                 later = jnp.minimum(jnp.max(q, axis=1, where=chunk.next_allowed, initial=low), high)
                 y = chunk.reward + jnp.where(chunk.discount > 0, chunk.discount * later, 0.0)
                 return rows.added(found[0], c, y @ chunk.features), put(found[1], c, y)

@@ -123,10 +123,13 @@ class Linear(NamedTuple):
         return q + (weights[..., None] * leanings[:, None]).sum(2)
 
 
+def with_shares(masks: Array, allowed: Array) -> tuple[Array, Array]:
+    """The rules' `masks: bool[..., R, A]` inside `allowed: bool[..., A]`, and the share that each leaves."""
+    masks, count = masks & allowed[..., None, :], jnp.maximum(allowed.sum(-1, dtype=jnp.float32), 1)
+    return masks, masks.sum(-1, dtype=jnp.float32) / count[..., None]
+
+
 def leanings(masks: Array, allowed: Array) -> Array:
-    """The rules' `masks: bool[..., R, A]`, centred over the actions that are `allowed: bool[..., A]`."""
-    masks = (masks & allowed[..., None, :]).astype(jnp.float32)
-    return (
-        masks
-        - masks.sum(-1, keepdims=True) / jnp.maximum(allowed.sum(-1, dtype=jnp.float32), 1)[..., None, None]
-    )
+    """The rules' masks, centred over the actions that are allowed."""
+    masks, shares = with_shares(masks, allowed)
+    return masks - shares[..., None]
