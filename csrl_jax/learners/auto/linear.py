@@ -116,7 +116,9 @@ class Linear(NamedTuple):
 
     def values(self, features: Array, leanings: Array) -> Array:
         """`float[B, F], float[B, R, A] -> float[B, S, A]`."""
-        q = jnp.einsum("bf,saf->bsa", features, self.actions)
+        # Given three axes, XLA would transpose the weights at every call.
+        flat = jnp.inner(features, self.actions.reshape(-1, features.shape[1]))
+        q = flat.reshape(len(features), *self.actions.shape[:2])
         if not self.rules.size:
             return q
         weights = jnp.einsum("bz,srz->bsr", features[:, : self.rules.shape[-1]], self.rules)

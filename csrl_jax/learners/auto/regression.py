@@ -73,7 +73,7 @@ class Factors(NamedTuple):
     def mean(self, moments: Array) -> Coefficients:
         """`moments: float[A, U]` are the sums of each action's rows times their targets."""
         own = moments[:, : self.own.shape[-1]]
-        left = moments.sum(0) - jnp.einsum("afu,af->u", self.coupling, own)
+        left = moments.sum(0) - own.ravel() @ self.coupling.reshape(own.size, -1)
         shared = (self.shared @ left) @ self.shared
         alone = jnp.einsum("afg,af->ag", self.own, jnp.einsum("afg,ag->af", self.own, own))
         return Coefficients(shared, alone - self.coupling @ shared)
