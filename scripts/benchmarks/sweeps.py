@@ -47,10 +47,10 @@ def sepsis() -> dict[str, float]:
 
 
 def heads(figures: Figures) -> None:
-    for label, shared in (("one network", True), ("14 networks", False)):
+    for label, shared in (("auto", True), ("14 networks", False)):
         figures.add(label, apart.run_one("sweeps:education", {"shared": shared}, apart.cores()[:1]))
     seconds = figures["cpu_seconds"]
-    figures.add("one network", {"over_14_networks": seconds["one network"] / seconds["14 networks"]})
+    figures.add("auto", {"over_14_networks": seconds["auto"] / seconds["14 networks"]})
 
 
 def large_table(figures: Figures) -> None:
